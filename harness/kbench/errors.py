@@ -1,0 +1,33 @@
+"""Failures that are not verdicts: none of them says anything about a solution."""
+
+
+class KbenchError(Exception):
+    """Base of all errors that kbench raises. The message names the cause and the remedy."""
+
+    exit_code = 3
+
+
+class UsageError(KbenchError):
+    """The request cannot be understood: a missing file, an unknown problem, a bad option."""
+
+    exit_code = 2
+
+
+class ProblemError(KbenchError):
+    """The problem is faulty: it does not load, or its reference fails."""
+
+    exit_code = 2
+
+
+class MachineError(KbenchError):
+    """This machine lacks what the request needs: a card, a compiler, a sandbox, disk space."""
+
+    exit_code = 2
+
+
+class HarnessError(KbenchError):
+    """A fault of kbench itself."""
+
+
+class Cancelled(KbenchError):
+    """The caller withdrew the request."""
