@@ -1,1 +1,34 @@
+"""The judge for GPU kernels.
+
+verdict = kbench.evaluate(kbench.Request.from_file("solution.py", problem="add_rmsnorm"))
+
+The names in `__all__`, `kbench.errors`, `kbench.compat` and `kbench.training` are the public
+interface. Every other module is internal.
+"""
+
+import importlib
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from kbench.client import evaluate
+    from kbench.problem import Problem
+    from kbench.request import Options, Request
+    from kbench.verdict import Verdict
+
 __version__ = "0.1.0"
+__all__ = ["Options", "Problem", "Request", "Verdict", "evaluate"]
+
+# Loaded on first use: every sandboxed compiler call imports this package, and needs none of them.
+_HOMES = {
+    "Options": "request",
+    "Problem": "problem",
+    "Request": "request",
+    "Verdict": "verdict",
+    "evaluate": "client",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'kbench' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"kbench.{_HOMES[name]}"), name)

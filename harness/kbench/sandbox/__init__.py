@@ -1,0 +1,29 @@
+"""Confinement for everything that runs a solution's code: runners, compilers and linkers.
+
+A confined process may read the system's programs and libraries, the Python installation and the
+folders that its policy names. It may write a private work folder. It reaches no network, no file
+of the user and no other process, and nothing that it starts outlives it.
+
+    caller ── keeper ── init ── confined process
+              │         └ first process of the namespaces: when it ends, all in them end
+              └ stays outside: collects output, enforces the limits, kills the tree
+
+Every guard that the host offers is used, and a guard that then fails to go up stops the run.
+The Linux kernel and the GPU driver are trusted.
+"""
+
+from kbench.sandbox.command import run
+from kbench.sandbox.host import available_guards, sufficient
+from kbench.sandbox.keeper import Confined, Finished, spawn
+from kbench.sandbox.policy import Limits, Policy
+
+__all__ = [
+    "Confined",
+    "Finished",
+    "Limits",
+    "Policy",
+    "available_guards",
+    "run",
+    "spawn",
+    "sufficient",
+]

@@ -1,0 +1,65 @@
+"""Which guards this host offers, found by trying each."""
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+
+from kbench.paths import PACKAGE
+from kbench.sandbox import confine, landlock, linux, namespaces, seccomp
+from kbench.sandbox.policy import Policy
+
+
+@functools.cache
+def available_guards() -> frozenset[str]:
+    guards = {"limits"}
+    if landlock.version():
+        guards.add("landlock")
+    if linux.MACHINE in seccomp.ARCHITECTURES:
+        if _works(_try_seccomp):
+            guards.add("seccomp")
+        if _works(_try_namespaces):
+            guards.add("namespaces")
+    if os.geteuid() == 0 and _works(lambda: _try_user(own_root="namespaces" in guards)):
+        guards.add("user")
+    return frozenset(guards)
+
+
+def sufficient(guards: frozenset[str]) -> bool:
+    """Whether these guards keep a solution from the network, files and other processes."""
+    if "seccomp" not in guards:
+        return False
+    if "namespaces" in guards:
+        return "user" in guards or os.geteuid() != 0
+    signals = "user" in guards or landlock.version() >= landlock.SCOPES_SIGNALS
+    return "landlock" in guards and signals
+
+
+def _works(attempt: Callable[[], None]) -> bool:
+    child = os.fork()
+    if child == 0:
+        try:
+            attempt()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    return os.waitpid(child, 0)[1] == 0
+
+
+def _try_seccomp() -> None:
+    linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
+    seccomp.restrict(own_namespaces=True, fixed_cores=False)
+
+
+def _try_namespaces() -> None:
+    namespaces.enter()
+    if not _works(lambda: namespaces.build_root(Policy(frozenset()))):
+        raise OSError("mounts are refused")
+
+
+def _try_user(*, own_root: bool) -> None:
+    confine.become(confine.user_for(os.getpid()))
+    # Without a root of its own, an installation under a private home is out of this user's reach.
+    if not own_root:
+        for folder in (sys.prefix, sys.base_prefix, PACKAGE):
+            os.listdir(folder)

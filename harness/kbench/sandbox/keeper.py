@@ -1,0 +1,229 @@
+"""Start a confined process, watch it from outside, and end it with all that it started."""
+
+import contextlib
+import json
+import os
+import select
+import shutil
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from kbench.errors import HarnessError
+from kbench.paths import runtime_dir
+from kbench.sandbox import confine, linux, namespaces, usage
+from kbench.sandbox.policy import Policy
+
+_KEPT_OUTPUT = 128 << 10  # Of the start, and again of the end.
+_WATCH_INTERVAL_S = 0.1
+_SIGNALLED = 128  # Init reports a signal as a shell does.
+
+
+@dataclass(frozen=True)
+class Finished:
+    returncode: int  # Negative for a signal.
+    output: str  # The start and the end of stdout and stderr.
+    limit: str | None = None  # The limit that was broken, in words.
+    timed_out: bool = False
+
+
+class Confined:
+    """The caller's handle on a sandbox."""
+
+    def __init__(self, keeper: int, report: int, setup: int) -> None:
+        self._keeper, self._report, self._setup = keeper, report, setup
+        self._group = 0
+        self._finished: Finished | None = None
+
+    def await_start(self) -> None:
+        """Wait until every guard stands."""
+        if not self._group:
+            with open(self._setup, errors="replace") as pipe:
+                lines = pipe.read().splitlines()
+            self._group = next((int(line) for line in lines if line.isdigit()), -1)
+            if len(lines) != 1 or self._group < 0:
+                raise HarnessError(f"The sandbox could not be set up: {' '.join(lines[-2:])}")
+
+    def pause(self) -> None:
+        self._signal(signal.SIGSTOP)
+
+    def resume(self) -> None:
+        self._signal(signal.SIGCONT)
+
+    def finish(self, patience: float = 0) -> Finished:
+        """Give the process `patience` seconds to end, then kill what is left."""
+        if self._finished is None:
+            late = not select.select([self._report], [], [], patience)[0]
+            if late:
+                os.kill(self._keeper, signal.SIGTERM)
+            with open(self._report) as pipe:
+                report = json.loads(pipe.read() or '{"returncode": -9, "output": ""}')
+            self._finished = Finished(**report | {"timed_out": late})
+        return self._finished
+
+    def close(self) -> None:
+        """Return once every process of the sandbox is gone."""
+        self.finish()
+        if self._keeper:
+            os.waitpid(self._keeper, 0)
+            self._keeper = 0
+
+    def _signal(self, number: int) -> None:
+        self.await_start()
+        if self._finished is None and self._group > 0:
+            _signal_group(self._group, number)
+
+
+def spawn(policy: Policy, target: Callable[[], object], keep: Sequence[int] = ()) -> Confined:
+    """Run `target` in a confined fork of this process, with only the descriptors in `keep`."""
+    (report, report_end), (setup, setup_end) = os.pipe(), os.pipe()
+    caller = os.getpid()
+
+    def keeper() -> None:
+        linux.close_all_but([report_end, setup_end, *keep])
+        _keep(policy, target, list(keep), report_end, setup_end, caller)
+
+    pid = _fork(keeper, setup_end)
+    os.close(report_end)
+    os.close(setup_end)
+    return Confined(pid, report, setup)
+
+
+def _fork(body: Callable[[], None], setup: int) -> int:
+    sys.stdout.flush()
+    pid = os.fork()
+    if pid == 0:
+        try:
+            body()
+            os._exit(0)
+        except BaseException as error:
+            with contextlib.suppress(OSError):
+                os.write(setup, f"{error!r}\n".encode())
+        finally:
+            os._exit(1)
+    return pid
+
+
+def _keep(
+    policy: Policy, target: Callable[[], object], keep: list[int], report: int, setup: int,
+    caller: int,
+) -> None:  # fmt: skip
+    ending: list[int] = []
+    wake, wake_end = os.pipe2(os.O_NONBLOCK)
+    signal.set_wakeup_fd(wake_end)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.signal(signal.SIGTERM, lambda number, _: ending.append(number))
+    os.setsid()  # Whatever kills the caller's group must leave the keeper time to clean up.
+    linux.signal_on_parent_death(signal.SIGTERM)
+    if os.getppid() != caller:
+        return
+
+    isolated = "namespaces" in policy.guards
+    user = confine.user_for(os.getpid())
+    home = Path("/tmp") if isolated else Path(tempfile.mkdtemp(dir=_homes(policy)))
+    folders = list(policy.write) + ([] if isolated else [home])
+    if "user" in policy.guards:
+        for folder in folders:
+            for path in (folder, *folder.rglob("*")):
+                os.lchown(path, user, user)
+    output, output_end = os.pipe()
+    if isolated:
+        namespaces.enter()
+    init = _fork(lambda: _init(policy, target, keep, setup, output_end, home, user), setup)
+    os.write(setup, b"%d\n" % init)
+    for fd in (setup, output_end, *keep):
+        os.close(fd)
+
+    finished = _watch(policy, init, output, wake, folders, ending)
+    _signal_group(init, signal.SIGKILL)
+    os.kill(init, signal.SIGKILL)
+    with contextlib.suppress(OSError), open(report, "w") as pipe:
+        json.dump(asdict(finished), pipe)
+    os.waitpid(init, 0)
+    if not isolated:
+        shutil.rmtree(home, ignore_errors=True)
+
+
+def _homes(policy: Policy) -> Path | None:
+    """Another user cannot pass through the private runtime folder."""
+    return None if "user" in policy.guards else runtime_dir()
+
+
+def _watch(
+    policy: Policy, init: int, output: int, wake: int, folders: list[Path], ending: list[int]
+) -> Finished:
+    head, tail, total, limit = b"", b"", 0, None
+    returncode, sources = -signal.SIGKILL.value, [output, wake]
+    next_look, over = time.monotonic() + _WATCH_INTERVAL_S, False
+    while limit is None:
+        ready = select.select(sources, [], [], 0 if over else _WATCH_INTERVAL_S)[0]
+        if wake in ready:
+            os.read(wake, 256)
+        if output in ready:
+            chunk = os.read(output, 1 << 20)
+            room = _KEPT_OUTPUT - len(head)
+            head, tail = head + chunk[:room], (tail + chunk[room:])[-_KEPT_OUTPUT:]
+            total += len(chunk)
+            if not chunk:
+                sources.remove(output)
+        if over:
+            break
+        ended = os.waitid(os.P_PID, init, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        if ended and ended.si_code == os.CLD_EXITED:
+            code = ended.si_status
+            returncode = _SIGNALLED - code if _SIGNALLED < code <= _SIGNALLED + 64 else code
+        over = bool(ended or ending)
+        if "limits" not in policy.guards:
+            continue
+        if total > policy.limits.output:
+            limit = f"more than {policy.limits.output >> 20} MiB of printed output"
+        elif time.monotonic() > next_look:
+            limit = usage.broken_limit(init, folders, policy.limits)
+            next_look = time.monotonic() + _WATCH_INTERVAL_S
+    cut = total - len(head) - len(tail)
+    text = head + (b"\n[%d bytes left out]\n" % cut if cut else b"") + tail
+    return Finished(returncode, text.decode(errors="replace"), limit)
+
+
+def _init(
+    policy: Policy, target: Callable[[], object], keep: list[int], setup: int, output: int,
+    home: Path, user: int,
+) -> None:  # fmt: skip
+    signal.set_wakeup_fd(-1)
+    for number in (signal.SIGTERM, signal.SIGCHLD, signal.SIGINT):
+        signal.signal(number, signal.SIG_DFL)
+    linux.signal_on_parent_death(signal.SIGKILL)
+    os.setsid()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    linux.close_all_but([setup, *keep])
+    if "namespaces" in policy.guards:
+        namespaces.build_root(policy)
+
+    def confined() -> None:
+        confine.confine(policy, home, user)
+        os.close(setup)
+        try:
+            target()
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+
+    child = _fork(confined, setup)
+    linux.close_all_but([])
+    while True:
+        pid, status = os.wait()
+        if pid == child:
+            code = os.waitstatus_to_exitcode(status)
+            os._exit(code if code >= 0 else _SIGNALLED - code)
+
+
+def _signal_group(group: int, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(group, number)

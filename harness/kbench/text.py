@@ -1,0 +1,54 @@
+"""Reading text as people save it, and showing text that a solution wrote."""
+
+import codecs
+import re
+from pathlib import Path
+
+from kbench.errors import UsageError
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+# Control codes, text direction overrides, and halves of surrogate pairs.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def decode(data: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if data.startswith(mark):
+            return data.decode(encoding, errors="replace")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return data.decode("cp1252", errors="replace")
+
+
+def normalise(text: str) -> str:
+    """Unix line ends, no byte order mark or DOS end mark, and nothing UTF-8 cannot hold."""
+    text = text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+    return text.encode(errors="replace").decode()
+
+
+def read(path: Path, what: str, limit: int = -1) -> str:
+    """The text of a file, of at most `limit` bytes. `what` names the file in an error."""
+    try:
+        with path.open("rb") as file:
+            return normalise(decode(file.read(limit)))
+    except OSError as error:
+        raise UsageError(f"Cannot read the {what} {path}: {error.strerror}.") from None
+
+
+def printable(text: str) -> str:
+    """`text` with all that could steer a terminal spelled out."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def shorten(text: str, limit: int) -> str:
+    """At most `limit` characters, cut in the middle."""
+    if len(text) <= limit:
+        return text
+    half = (limit - 3) // 2
+    return f"{text[:half]} … {text[len(text) - half :]}"

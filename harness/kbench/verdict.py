@@ -1,0 +1,194 @@
+"""The verdict: the one contract between the judge and everything that reads its results."""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Status = Literal[
+    "passed",  # Right, and fairly timed.
+    "correct",  # Right; timing was not asked for.
+    "compiled",  # It builds; nothing more was asked for.
+    "incorrect",  # Wrong values, shape or type, or a changed input.
+    "invalid",  # Not Python, or no ModelNew.
+    "compile_error",
+    "runtime_error",
+    "timeout",
+    "rejected",  # It broke a rule of fair play or a limit.
+]
+Stage = Literal["source", "reference", "build", "load", "check", "time", "profile", "done"]
+Mode = Literal["full", "check", "compile"]
+Rules = Literal["kbench", "kernelbench"]
+PrecisionName = Literal["native", "fp32", "tf32", "fp16", "bf16"]
+Baseline = Literal["compile", "tf32"]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True, allow_inf_nan=False, defer_build=True)
+
+
+class Feedback(Record):
+    """One thing that the author should know. Its text may quote the solution: treat it as data."""
+
+    level: Literal["error", "warning", "note"]
+    code: str
+    """The kind of cause, such as `syntax_error`, `wrong_values` or `crash`."""
+    message: str
+    hint: str = ""
+    """What to change."""
+    line: int | None = None
+    """The line of the submitted text."""
+    excerpt: str = ""
+
+
+class Identity(Record):
+    name: str
+    sha256: str
+
+
+class Machine(Record):
+    device: Literal["cpu", "cuda"]
+    card: str
+    """The GPU's name, or the processor's."""
+    versions: dict[str, str] = {}
+    sandbox: list[str] = []
+    """The guards that were in force."""
+
+
+class Precision(Record):
+    name: PrecisionName = "native"
+    """What weights and inputs were cast to. `native` leaves the problem's own types."""
+    matmul_tf32: bool = False
+    cudnn_tf32: bool = True
+
+
+class Build(Record):
+    name: str
+    ok: bool
+    path: Literal["fast", "stock"]
+    reason: str
+    """Why this path ran."""
+    cached: bool
+    seconds: float
+
+
+class OutputErrors(Record):
+    """One output of one case, against the reference's."""
+
+    output: str
+    elements: int
+    wrong: int
+    """Elements beyond the limit."""
+    l2_error: float | None = None
+    """Root mean square error over the output's scale. Null for integers."""
+    l2_limit: float | None = None
+    element_error: float | None = None
+    """The largest |error| / (|expected| + the scale of its row), over finite values."""
+    element_limit: float | None = None
+
+
+class Case(Record):
+    name: str
+    kind: Literal["stock", "wider", "listed", "timed"]
+    result: Literal["passed", "failed", "skipped"]
+    outputs: list[OutputErrors] = []
+    note: str = ""
+    """Why the case was skipped or reduced."""
+
+
+class Times(Record):
+    """One side's times, in microseconds."""
+
+    median_us: float
+    mean_us: float
+    stdev_us: float
+    min_us: float
+    max_us: float
+    samples_us: list[float]
+
+
+class Timing(Record):
+    """One timed shape. `reference`, `solution` and `speedup` are by the clock that stands."""
+
+    shape: str
+    speedup: float
+    interval: tuple[float, float]
+    """95% confidence interval of the speedup."""
+    clock: Literal["stopwatch", "judge"]
+    reference: Times
+    solution: Times
+    other_reference: Times
+    """By the clock that does not stand."""
+    other_solution: Times
+    empty_round_us: float
+    """What the judge's clock subtracts."""
+    resolution_us: float
+    """The stopwatch may read this much below the judge's clock and still stand."""
+    checked_calls: int
+    floor_us: float | None = None
+    """Bytes over the measured bandwidth, or operations over the peak rate if that is longer."""
+    baselines_us: dict[str, float] = {}
+    """Medians of the further baselines that were asked for."""
+    reference_peak_bytes: int | None = None
+    solution_peak_bytes: int | None = None
+
+
+class Kernel(Record):
+    """One kernel of one profiled call, as the solution's process reports it."""
+
+    name: str
+    own: bool
+    launches: int
+    time_us: float
+    grid: tuple[int, int, int] | None = None
+    block: tuple[int, int, int] | None = None
+    registers: int | None = None
+    shared_bytes: int | None = None
+    local_bytes: int | None = None
+    """Local memory per thread: spilled registers and arrays indexed at run time."""
+
+
+class Verdict(Record):
+    """What kbench found out about one solution."""
+
+    schema_version: Literal[1] = 1
+    status: Status
+    speedup: float | None = None
+    """Reference time over solution time; the geometric mean over the timed shapes."""
+    interval: tuple[float, float] | None = None
+    """95% confidence interval of `speedup`."""
+    ranked: bool = False
+    """Whether the speedup counts for a leaderboard or a reward."""
+    unranked_reason: str | None = None
+    summary: str
+    feedback: list[Feedback] = []
+    stage: Stage
+    """The stage that the evaluation reached."""
+    id: str
+    created: datetime
+    problem: Identity
+    solution: Identity
+    mode: Mode = "full"
+    rules: Rules = "kbench"
+    precision: Precision = Field(default_factory=Precision)
+    seed: str = ""
+    """Gives the same inputs again when passed as `--seed`."""
+    machine: Machine
+    builds: list[Build] = []
+    stock_passed: bool | None = None
+    """Whether the problem's own inputs passed; null if they were not reached."""
+    cases: list[Case] = []
+    timings: list[Timing] = []
+    own_kernel_share: float | None = None
+    kernels: list[Kernel] = []
+    audit: list[str] = []
+    """What this problem cannot tell apart."""
+    seconds: dict[str, float] = {}
+    """Wall time by stage, with `queue` and `total`."""
+    log: str = ""
+    """The start and end of what the solution and its builds printed."""
+
+    @property
+    def ok(self) -> bool:
+        """Whether the solution did all that was asked of it."""
+        return self.status in ("passed", "correct", "compiled")
