@@ -1,0 +1,24 @@
+"""The list of mutants stays in step with the solutions that it edits."""
+
+import ast
+import tomllib
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+MUTANTS = tomllib.loads(Path(__file__).with_name("mutants.toml").read_text())["mutant"]
+
+
+@pytest.mark.parametrize("mutant", MUTANTS, ids=lambda mutant: mutant["name"])
+def test_mutant_changes_one_line_and_is_still_python(mutant: dict[str, str]) -> None:
+    source = (ROOT / mutant["solution"]).read_text()
+    assert source.count(mutant["old"]) == 1
+    assert mutant["old"] != mutant["new"] and "\n" not in mutant["old"] + mutant["new"]
+    ast.parse(source.replace(mutant["old"], mutant["new"]))
+
+
+def test_every_solution_has_mutants_with_names_of_their_own() -> None:
+    solutions = {str(path.relative_to(ROOT)) for path in ROOT.glob("solutions/*/*/solution.py")}
+    assert {mutant["solution"] for mutant in MUTANTS} == solutions
+    assert len({mutant["name"] for mutant in MUTANTS}) == len(MUTANTS) >= 48
