@@ -11,6 +11,7 @@ import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from kbench.errors import MachineError
 
@@ -21,7 +22,7 @@ _POLL_S = 0.01
 class Card:
     """A GPU or, without one, a processor core."""
 
-    device: str
+    device: Literal["cpu", "cuda"]
     id: str
     name: str
     capability: str | None = None

@@ -7,6 +7,11 @@ from pathlib import Path
 from kbench.errors import MachineError
 
 PACKAGE = Path(__file__).resolve().parent
+# Variables that locate programs and libraries. No other variable of the user reaches a sandbox.
+INHERITED = (
+    *("PATH", "LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH", "CC", "CXX"),
+    *("PYTHONPATH", "PYTHONPYCACHEPREFIX"),
+)
 
 
 def bundled(folder: str) -> Path:
@@ -26,6 +31,7 @@ def runtime_dir() -> Path:
     path = Path(f"/tmp/kbench-{os.geteuid()}")
     path.mkdir(mode=0o700, exist_ok=True)
     found = path.lstat()
-    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid() or found.st_mode & 0o077:
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid() or found.st_mode & 0o066:
         raise MachineError(f"{path} is not a private folder of this user. Remove it and retry.")
+    path.chmod(0o711)  # A sandbox's own user must pass through to its folder.
     return path

@@ -7,8 +7,8 @@ import uuid
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 
 _PINNED, _POSIX_DESCRIPTOR, _ON_DEVICE, _READ_WRITE = 1, 1, 1, 3
-_OUT_OF_MEMORY = 2
-_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
+_OUT_OF_MEMORY, _EQUAL, _NON_BLOCKING, _MEMORY_BLOCK_ID = 2, 1, 1, 20
+_CLOCK_RATE, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 13, 75, 76
 PAGE = 2 << 20  # The granularity of shareable memory.
 
 
@@ -99,10 +99,38 @@ def unmap(address: int, size: int) -> None:
     call("cuMemUnmap", c_uint64(address), c_size_t(size))
 
 
-def context() -> c_void_p:
-    current = c_void_p()
-    call("cuCtxGetCurrent", byref(current))
-    return current
+def block_id(address: int) -> int:
+    """A number for the physical block at `address`, which no later block gets."""
+    value = c_uint64()
+    call("cuPointerGetAttribute", byref(value), _MEMORY_BLOCK_ID, c_uint64(address))
+    return value.value
+
+
+def fill(address: int, size: int, byte: int) -> None:
+    call("cuMemsetD8_v2", c_uint64(address), ctypes.c_ubyte(byte), c_size_t(size))
+
+
+def new_stream() -> int:
+    """A stream that does not wait for the default one."""
+    stream = c_void_p()
+    call("cuStreamCreate", byref(stream), _NON_BLOCKING)
+    return stream.value or 0
+
+
+def write_flag(stream: int, address: int, value: int) -> None:
+    """Write `value` once the stream's earlier work is done."""
+    call("cuStreamWriteValue32_v2", c_void_p(stream), c_uint64(address), value, 0)
+
+
+def await_flag(stream: int, address: int, value: int) -> None:
+    """Hold the stream's later work back until `address` holds `value`."""
+    call("cuStreamWaitValue32_v2", c_void_p(stream), c_uint64(address), value, _EQUAL)
+
+
+def clock_hz() -> float:
+    kilohertz = c_int()
+    call("cuDeviceGetAttribute", byref(kilohertz), _CLOCK_RATE, 0)
+    return kilohertz.value * 1e3
 
 
 def _describe(ordinal: int) -> dict[str, str]:

@@ -61,8 +61,7 @@ def confine(policy: Policy, home: Path, user: int) -> None:
     if guards - {"limits"}:
         linux.drop_capabilities()
     if "seccomp" in guards:
-        fixed = len(os.sched_getaffinity(0)) == 1
-        seccomp.restrict(own_namespaces="namespaces" in guards, fixed_cores=fixed)
+        seccomp.restrict(own_namespaces="namespaces" in guards)
 
 
 def _cap(kind: int, value: int) -> None:

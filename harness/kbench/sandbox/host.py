@@ -1,11 +1,12 @@
 """Which guards this host offers, found by trying each."""
 
+import contextlib
 import functools
 import os
 import sys
 from collections.abc import Callable
 
-from kbench.paths import PACKAGE
+from kbench.paths import PACKAGE, cache_dir
 from kbench.sandbox import confine, landlock, linux, namespaces, seccomp
 from kbench.sandbox.policy import Policy
 
@@ -48,7 +49,7 @@ def _works(attempt: Callable[[], None]) -> bool:
 
 def _try_seccomp() -> None:
     linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
-    seccomp.restrict(own_namespaces=True, fixed_cores=False)
+    seccomp.restrict(own_namespaces=True)
 
 
 def _try_namespaces() -> None:
@@ -58,8 +59,11 @@ def _try_namespaces() -> None:
 
 
 def _try_user(*, own_root: bool) -> None:
+    cache = cache_dir()
     confine.become(confine.user_for(os.getpid()))
     # Without a root of its own, an installation under a private home is out of this user's reach.
     if not own_root:
         for folder in (sys.prefix, sys.base_prefix, PACKAGE):
             os.listdir(folder)
+        with contextlib.suppress(FileNotFoundError):
+            cache.stat()

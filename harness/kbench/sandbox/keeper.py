@@ -55,6 +55,14 @@ class Confined:
     def resume(self) -> None:
         self._signal(signal.SIGCONT)
 
+    def pin(self, core: int) -> None:
+        """Keep the sandbox to one processor core. From inside, that cannot be changed."""
+        self.await_start()
+        for pid in usage.members(self._group):
+            with contextlib.suppress(OSError):
+                for thread in os.listdir(f"/proc/{pid}/task"):
+                    os.sched_setaffinity(int(thread), {core})
+
     def finish(self, patience: float = 0) -> Finished:
         """Give the process `patience` seconds to end, then kill what is left."""
         if self._finished is None:
@@ -125,7 +133,7 @@ def _keep(
 
     isolated = "namespaces" in policy.guards
     user = confine.user_for(os.getpid())
-    home = Path("/tmp") if isolated else Path(tempfile.mkdtemp(dir=_homes(policy)))
+    home = Path("/tmp") if isolated else Path(tempfile.mkdtemp(dir=runtime_dir()))
     folders = list(policy.write) + ([] if isolated else [home])
     if "user" in policy.guards:
         for folder in folders:
@@ -147,11 +155,6 @@ def _keep(
     os.waitpid(init, 0)
     if not isolated:
         shutil.rmtree(home, ignore_errors=True)
-
-
-def _homes(policy: Policy) -> Path | None:
-    """Another user cannot pass through the private runtime folder."""
-    return None if "user" in policy.guards else runtime_dir()
 
 
 def _watch(

@@ -6,7 +6,7 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kbench.paths import PACKAGE, bundled, cache_dir
+from kbench.paths import INHERITED, PACKAGE, bundled, cache_dir
 
 GIB = 1 << 30
 
@@ -17,8 +17,6 @@ _SYSTEM = (
     "/etc/ld.so.conf /etc/ld.so.conf.d /etc/localtime"
 )
 _DEVICES = ("null", "zero", "full", "random", "urandom")
-# Variables that locate programs and libraries. No other variable of the user reaches a sandbox.
-INHERITED = ("PATH", "LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH", "CC", "CXX", "PYTHONPATH")
 
 
 def _most_of_memory() -> int:
@@ -80,6 +78,8 @@ def package_folders() -> list[str]:
 
 def _installation() -> list[Path]:
     paths = [*_SYSTEM.split(), sys.executable, *package_folders(), str(PACKAGE)]
+    if sys.pycache_prefix:
+        paths += [sys.pycache_prefix + folder for folder in (*package_folders(), str(PACKAGE))]
     paths += [os.environ.get(name, "") for name in ("CUDA_HOME", "CUDA_PATH")]
     for name in ("LD_LIBRARY_PATH", "KBENCH_SANDBOX_READ"):
         paths += os.environ.get(name, "").split(":")

@@ -22,10 +22,20 @@ _REFUSED = {
     "mq_open": (240, 180), "setpriority": (141, 140), "sched_setscheduler": (144, 119),
 }  # fmt: skip
 # These report success and do nothing. Build tools make process groups, and every process must
-# stay in the one that is stopped and killed as a whole.
-_IGNORED = {"setpgid": (109, 154), "setsid": (112, 157)}
+# stay in the one that is stopped and killed as a whole, on the cores it was given.
+_IGNORED = {"setpgid": (109, 154), "setsid": (112, 157), "sched_setaffinity": (203, 122)}
+# Landlock does not guard a file's mode, owner, times or attributes. 0: no such call there.
+_FILE_METADATA = {
+    "chmod": (90, 0), "fchmod": (91, 52), "fchmodat": (268, 53), "fchmodat2": (452, 452),
+    "chown": (92, 0), "fchown": (93, 55), "lchown": (94, 0), "fchownat": (260, 54),
+    "utime": (132, 0), "utimes": (235, 0), "futimesat": (261, 0), "utimensat": (280, 88),
+    "setxattr": (188, 5), "lsetxattr": (189, 6), "fsetxattr": (190, 7), "setxattrat": (463, 463),
+    "removexattr": (197, 14), "lremovexattr": (198, 15), "fremovexattr": (199, 16),
+    "removexattrat": (466, 466),
+}  # fmt: skip
+_TRUNCATE = (76, 45)
 _SOCKET, _SOCKETPAIR, _CONNECT = (41, 198), (53, 199), (42, 203)
-_CLONE, _CLONE3, _SET_AFFINITY, _PRLIMIT = (56, 220), (435, 435), (203, 122), (302, 261)
+_CLONE, _CLONE3, _PRLIMIT = (56, 220), (435, 435), (302, 261)
 _NEW_USER_NAMESPACE, _X32 = 1 << 28, 1 << 30
 
 _LOAD, _AND, _IF_EQUAL, _IF_AT_LEAST, _IF_ANY_BIT, _RETURN = 0x20, 0x54, 0x15, 0x35, 0x45, 0x06
@@ -39,7 +49,7 @@ class _Program(ctypes.Structure):
     _fields_ = (("length", ctypes.c_ushort), ("code", ctypes.c_char_p))
 
 
-def restrict(*, own_namespaces: bool, fixed_cores: bool) -> None:
+def restrict(*, own_namespaces: bool) -> None:
     audit, column = ARCHITECTURES[linux.MACHINE]
     allow, refuse = (_RETURN, 0, 0, _ALLOW), _fail(errno.EPERM)
     # The CUDA driver needs local sockets. Datagram ones could send to a path without connecting.
@@ -60,8 +70,8 @@ def restrict(*, own_namespaces: bool, fixed_cores: bool) -> None:
     rules[_CLONE3] = [_fail(errno.ENOSYS)]  # Its flags cannot be read here; libc then uses clone.
     if not own_namespaces:
         rules |= {_CONNECT: [_fail(errno.ECONNREFUSED)], _PRLIMIT: own_process_only}
-    if fixed_cores or not own_namespaces:
-        rules[_SET_AFFINITY] = [_fail(0)]
+        rules |= {numbers: [_fail(0)] for numbers in _FILE_METADATA.values() if numbers[column]}
+        rules[_TRUNCATE] = [refuse]
 
     program = [(_LOAD, 0, 0, _ARCHITECTURE), (_IF_EQUAL, 1, 0, audit), refuse]
     program += [(_LOAD, 0, 0, _NUMBER), (_IF_AT_LEAST, 0, 1, _X32), refuse]

@@ -1,0 +1,80 @@
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Exit, Option, Typer
+
+from kbench.cli import options as shared
+from kbench.errors import UsageError
+
+
+def register(app: Typer) -> None:
+    app.command()(submit)
+
+
+def submit(
+    solution: Annotated[Path, Argument(help="A file that defines ModelNew, or - for stdin.")],
+    problem: shared.ProblemOption = None,
+    device: shared.DeviceOption = "auto",
+    as_json: shared.JsonOption = False,
+    timeout: shared.TimeoutOption = 120,
+    compile_only: Annotated[
+        bool, Option("--compile-only", help="Only build; needs no GPU.")
+    ] = False,
+    check_only: Annotated[bool, Option("--check-only", help="Check, but do not time.")] = False,
+    stock_only: Annotated[
+        bool, Option("--stock-only", help="Check the problem's own inputs alone.")
+    ] = False,
+    precision: shared.PrecisionOption = "native",
+    rules: shared.RulesOption = "kbench",
+    baseline: Annotated[
+        list[str] | None, Option(metavar="compile|tf32|all", help="Time this baseline too.")
+    ] = None,
+    profile: Annotated[bool, Option("--profile", help="List the kernels.")] = False,
+    seed: Annotated[str | None, Option(help="Repeat the inputs of an earlier verdict.")] = None,
+    stock_build: Annotated[bool, Option("--stock-build", help="Build as PyTorch does.")] = False,
+    sandbox: shared.SandboxOption = True,
+    warm: Annotated[bool, Option("--warm/--no-warm", help="Use the warm server.")] = True,
+    runs: shared.RunsOption = Path("runs"),
+) -> None:
+    """Build, check and time a solution, and store its verdict."""
+    from kbench import store, text
+    from kbench.cli import progress
+    from kbench.client import evaluate
+    from kbench.request import Request
+
+    if compile_only and check_only:
+        raise UsageError("Pass --compile-only or --check-only, not both.")
+    baselines = ",".join(baseline or []).replace("all", "compile,tf32").split(",")
+    options: dict[str, Any] = {
+        "device": device,
+        "mode": "compile" if compile_only else "check" if check_only else "full",
+        "timeout": timeout,
+        "precision": precision,
+        "rules": rules,
+        "stock_only": stock_only,
+        "baselines": tuple(dict.fromkeys(filter(None, baselines))),
+        "seed": seed,
+        "stock_build": stock_build,
+        "sandbox": sandbox,
+        "warm": warm,
+    }
+    if str(solution) == "-":
+        request = Request.from_text(text.decode(sys.stdin.buffer.read()), problem, **options)
+    else:
+        request = Request.from_file(solution, problem, **options)
+    with progress.live() as report:
+        verdict = evaluate(request, progress=report)
+
+    if as_json:  # Shown before it is stored, so that a full disk does not lose it.
+        print(verdict.model_dump_json(indent=1), flush=True)
+    else:
+        from rich.console import Console
+
+        from kbench.cli import view
+
+        view.show(Console(), verdict, kernels=profile)
+    folder = store.save(verdict, request.source, runs)
+    if not as_json:
+        print(f"Stored in {folder}")
+    raise Exit(0 if verdict.ok else 1)

@@ -1,0 +1,33 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Option
+
+from kbench.verdict import PrecisionName, Rules
+
+ProblemOption = Annotated[
+    str | None,
+    Option("--problem", "-p", metavar="NAME|PATH", help="By default, found from the solution."),
+]
+DeviceOption = Annotated[
+    Literal["auto", "cpu", "cuda"], Option("--device", help="auto takes a GPU if there is one.")
+]
+JsonOption = Annotated[bool, Option("--json", help="Print JSON alone.")]
+TimeoutOption = Annotated[
+    float,
+    Option("--timeout", metavar="S", help="For the solution's code, without queueing and builds."),
+]
+PrecisionOption = Annotated[
+    PrecisionName, Option("--precision", help="Cast both sides' weights and inputs.")
+]
+RulesOption = Annotated[
+    Rules, Option("--rules", help="kernelbench uses KernelBench's inputs and tolerances.")
+]
+SandboxOption = Annotated[
+    bool, Option("--sandbox/--no-sandbox", help="Without it, a solution can do all that you can.")
+]
+RunsOption = Annotated[
+    Path, Option("--runs", envvar="KBENCH_RUNS", help="The folder of stored runs.")
+]

@@ -1,0 +1,66 @@
+"""Shared card memory, and the L2 flush."""
+
+from types import SimpleNamespace
+from typing import Self
+
+import torch
+
+from kbench.device import driver
+from kbench.device.region import Region, round_up
+
+_FLUSH_BYTES = 256 << 20
+
+
+class CardRegion(Region):
+    device = "cuda"
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        self.address = driver.reserve(size)
+        self._blocks: list[tuple[int, int]] = []
+
+    @classmethod
+    def create(cls, size: int) -> tuple[Self, int]:
+        size = round_up(max(size, 1), driver.PAGE)
+        handle = driver.create(size)
+        descriptor = driver.export(handle)
+        driver.release(handle)
+        region = cls(size)
+        region.map(descriptor, size)
+        return region, descriptor
+
+    def map(self, descriptor: int, size: int) -> None:
+        if self.mapped + size > self.size:
+            raise ValueError("more memory than was announced")
+        driver.map_descriptor(descriptor, self.address + self.mapped, size)
+        self._blocks.append((self.address + self.mapped, size))
+        self.mapped += size
+
+    def close(self) -> None:
+        torch.cuda.synchronize()
+        for block in self._blocks:
+            driver.unmap(*block)
+        driver.unreserve(self.address, self.size)
+        self._blocks, self.mapped = [], 0
+
+    def bytes(self, offset: int, size: int) -> torch.Tensor:
+        data = (self.address + offset, False)
+        interface = {"shape": (size,), "typestr": "|u1", "data": data, "version": 2}
+        return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device="cuda")
+
+
+def flush_buffer() -> torch.Tensor:
+    """Zeroing this empties the L2 cache."""
+    cache = torch.cuda.get_device_properties(0).L2_cache_size
+    return torch.empty(max(_FLUSH_BYTES, 4 * cache) // 4, dtype=torch.int32, device="cuda")
+
+
+def tick() -> None:
+    """The shortest possible kernel. It makes the card switch to this process."""
+    torch.cuda._sleep(0)
+
+
+def event() -> torch.cuda.Event:
+    made = torch.cuda.Event(enable_timing=True)
+    made.record()  # Torch creates an event when it is first recorded.
+    return made

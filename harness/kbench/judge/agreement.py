@@ -1,0 +1,80 @@
+"""Turn the readings of both clocks into times, and decide which clock stands. Plain numbers only."""
+
+from dataclasses import dataclass, field
+from statistics import median
+
+from kbench.judge import stats
+from kbench.judge.clocks import Reading
+
+# Cold caches after a context switch make the judge's clock read higher for both sides. What the
+# reference shows of that is granted to the solution, up to this many times the clock's slack.
+_MOST_GRANTED = 3
+_SHORTEST_US = 0.1
+
+
+@dataclass
+class Samples:
+    """What one side's rounds gave."""
+
+    stopwatch: list[float] = field(default_factory=list)
+    readings: list[Reading] = field(default_factory=list)
+    copied: int = 0  # Rounds in which the runner said that it copied an output for the judge.
+
+
+@dataclass(frozen=True)
+class Empty:
+    """A round whose model does nothing, measured before any solution code loads."""
+
+    core: float
+    edges: float
+    stopwatch: float
+    uncertainty: float
+
+    @classmethod
+    def of(cls, samples: Samples) -> "Empty":
+        cores = [reading.core for reading in samples.readings]
+        edges = median(reading.edges for reading in samples.readings)
+        stopwatch = max(median(samples.stopwatch), _SHORTEST_US)
+        spread = median(abs(core - median(cores)) for core in cores)
+        return cls(median(cores), edges, stopwatch, spread)
+
+    def by_stopwatch(self, samples: Samples) -> list[float]:
+        """No claim counts as much shorter than doing nothing."""
+        return [max(claim, self.stopwatch / 2) for claim in samples.stopwatch]
+
+    def by_judge(self, samples: Samples) -> list[float]:
+        # To run during the judge's own work, a solution must make the card switch contexts twice
+        # more, which takes as long as an empty round. It is then charged all of it, and more.
+        margin = 0.7 * self.core + 0.05 * self.edges
+        times = []
+        for reading in samples.readings:
+            excess = reading.edges - self.edges
+            charged = excess + margin if excess > margin else 0.0
+            times.append(max(reading.core - self.core + charged, 0) + self.stopwatch)
+        return times
+
+
+@dataclass(frozen=True)
+class Pair:
+    reference: list[float]
+    solution: list[float]
+
+    @property
+    def speedup(self) -> tuple[float, float, float]:
+        return stats.speedup(self.reference, self.solution)
+
+
+def resolution(stopwatch: Pair, judge: Pair, empty: Empty, slack_us: float, share: float) -> float:
+    """How far the solution's stopwatch may read below the judge's clock.
+
+    The scatter of the solution's own samples is no part of this, since it could add to that.
+    """
+    granted = median(judge.reference) - median(stopwatch.reference)
+    granted = min(max(granted, 0), _MOST_GRANTED * slack_us)
+    return slack_us + granted + empty.uncertainty + share * median(judge.solution)
+
+
+def stopwatch_stands(stopwatch: Pair, judge: Pair, allowed_us: float, share: float) -> bool:
+    """It does if the judge's clock confirms the solution's time, or at least its speedup."""
+    confirmed = median(judge.solution) - median(stopwatch.solution) <= allowed_us
+    return confirmed or stopwatch.speedup[0] <= judge.speedup[0] * (1 + share)

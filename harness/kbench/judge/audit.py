@@ -1,0 +1,107 @@
+"""What a problem cannot tell apart."""
+
+from collections.abc import Iterator
+
+import torch
+
+from kbench.judge import calibration, compare
+from kbench.judge.bench import Bench
+from kbench.judge.checks import Checks, Plan
+from kbench.judge.inputs import Inputs
+from kbench.model.weights import named_tensors
+
+_MOST_INPUTS = 12
+
+
+def quick(bench: Bench, checks: Checks) -> list[str]:
+    """The findings that cost one call of the reference for each input."""
+    shape = bench.problem.timed[0]
+    inputs, other = bench.draw(shape, "audit"), bench.draw(shape, "audit again")
+    outputs, findings = bench.expect(inputs).outputs, []
+    if bench.source.fixed:
+        findings.append("get_inputs gives the same values every time, so kbench varied them.")
+
+    def unmoved(changed: Inputs) -> list[str]:
+        moved = bench.expect(changed).outputs.values()
+        return [
+            n for (n, y), z in zip(outputs.items(), moved, strict=False) if _alike(checks, n, y, z)
+        ]
+
+    guessable = unmoved(other)
+    for name in guessable:
+        findings.append(
+            f"`{name}` is the same, within the limit, for every draw of the problem's own inputs: "
+            "a constant would pass on them."
+        )
+    tensors = inputs.tensors
+    if len(guessable) < len(outputs) and 1 < len(tensors) <= _MOST_INPUTS:
+        for position, (x, redrawn) in enumerate(zip(tensors, other.tensors, strict=False)):
+            if (
+                x.is_floating_point()
+                and x.shape == redrawn.shape
+                and not compare.identical(x, redrawn)
+            ):
+                mixed = inputs.with_tensors(
+                    [*tensors[:position], redrawn, *tensors[position + 1 :]]
+                )
+                if len(unmoved(mixed)) == len(outputs):
+                    findings.append(f"No output depends on input {position}.")
+    return findings
+
+
+def thorough(bench: Bench, checks: Checks) -> list[str]:
+    return [*quick(bench, checks), *_weights_and_rounding(bench, checks), *_domain(bench, checks)]
+
+
+def _alike(checks: Checks, name: str, output: torch.Tensor, other: torch.Tensor) -> bool:
+    limit = checks.checker.limit("audit", name, output)
+    return output.shape == other.shape and compare.measure(other, output, limit).within(limit)
+
+
+def _weights_and_rounding(bench: Bench, checks: Checks) -> Iterator[str]:
+    inputs = bench.draw(bench.problem.timed[0], "audit")
+    outputs = {name: y.to(bench.device) for name, y in bench.expect(inputs).outputs.items()}
+    bench.free()
+    model = bench.model.copy()
+
+    def same() -> bool:
+        again = bench.model.run(model, inputs)
+        return all(
+            _alike(checks, n, y, z) for (n, y), z in zip(outputs.items(), again, strict=True)
+        )
+
+    if not same():
+        yield "The reference gives other outputs when it is run again on the same inputs."
+        return
+    tensors, ignored = named_tensors(model), []
+    for weight in bench.model.weights:
+        if isinstance(tensor := tensors[weight.name], torch.nn.Parameter):
+            before = tensor.clone()
+            tensor.mul_(0.5 + torch.rand_like(tensor)).add_(0.1 * torch.randn_like(tensor))
+            ignored += [weight.name] * same()
+            tensor.copy_(before)
+    if ignored:
+        yield f"No output depends on these weights: {', '.join(ignored)}."
+    for position, x in enumerate(inputs.tensors):
+        for name, y in outputs.items():
+            if x.dtype == y.dtype and _alike(checks, name, y, x.to(y.device)):
+                yield f"On the problem's own inputs, `{name}` is a copy of input {position}."
+    exact = calibration.exact(bench.model, inputs)
+    if exact is None:
+        yield "The reference cannot run in float64, so limits are the floors alone."
+        return
+    for (name, y), truth in zip(outputs.items(), exact.outputs, strict=False):
+        error = calibration.own_errors(y, truth, bench.device).l2
+        if error > (checks.checker.limit("audit", name, y).l2 or 1):
+            yield f"The reference's own error in `{name}` is {error:.1g}, which raises the limit."
+
+
+def _domain(bench: Bench, checks: Checks) -> Iterator[str]:
+    shape = bench.problem.timed[0]
+    if bench.problem.spec:
+        return
+    stock = Plan("stock", "stock", shape)
+    checks.expect(stock, checks.draw(stock))
+    for plan in checks.wider_plans(shape):
+        if checks.expect(plan, checks.draw(plan)) is None:
+            yield f"The case '{plan.name}' cannot be checked: the reference is not defined there."

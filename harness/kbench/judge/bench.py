@@ -1,0 +1,152 @@
+"""The reference and the solution side by side on one device, within the memory that it has."""
+
+import gc
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+
+from kbench.cards import Card
+from kbench.errors import ProblemError
+from kbench.judge.clocks import CardClock, HostClock
+from kbench.judge.failure import Failed
+from kbench.judge.inputs import Inputs, Source
+from kbench.judge.peer import Peer, Raised
+from kbench.judge.reference import Reference
+from kbench.judge.side import Call, Side
+from kbench.problem import Shape
+from kbench.request import Request
+
+T = TypeVar("T")
+
+
+@dataclass
+class Trial:
+    """One input, and what both sides made of it."""
+
+    inputs: Inputs
+    expected: Call
+    actual: Call
+
+
+class Bench:
+    def __init__(
+        self, request: Request, card: Card, peers: tuple[Peer, Peer], seed: str, scratch: Path
+    ) -> None:
+        self.problem, self.options, self.device = request.problem, request.options, card.device
+        kernelbench = self.options.rules == "kernelbench"
+        native = self.options.precision == "native"
+        self.precision = "fp32" if kernelbench and native else self.options.precision
+        # In lean mode the judge's tensors live on the host, and one side at a time holds memory.
+        self.lean = False
+        self._spare: Inputs | None = None  # For lean mode's warm-up calls.
+        self._spare_shape: Shape | None = None
+        self._start = {
+            "device": self.device,
+            "visible": card.id if self.device == "cuda" else "",
+            "problem": self.problem.source,
+            "precision": self.precision,
+        }
+        os.environ["CUDA_VISIBLE_DEVICES"] = str(self._start["visible"])
+        for peer in peers:
+            peer.post("start", None, **self._start)
+        peers[0].post("draft")
+
+        self.clock = CardClock() if self.device == "cuda" else HostClock()
+        self.model = Reference(self.problem, scratch, self.device, self.precision)
+        self.source = Source(self.model.module, seed, self.device, self.precision)
+        if not kernelbench:
+            self.source.seed("weights")
+            self.model.perturb()
+        self.reference, self.solution = (Side(peer, self.device, self.clock) for peer in peers)
+        self._sides = [self.reference, self.solution]
+        for peer in (peers[0], *peers):
+            peer.collect()
+        self.construct(self.reference)
+        if self.device == "cpu":  # The three take turns, so one core serves them all alike.
+            torch.set_num_threads(1)
+            os.sched_setaffinity(0, {int(card.id)})
+            for peer in peers:
+                peer.process.pin(int(card.id))
+
+    @property
+    def home(self) -> str:
+        return "cpu" if self.lean else self.device
+
+    def construct(self, side: Side) -> object:
+        """Give a side's drafted model the weights. Returns its claim of those it has no place for."""
+        message, descriptor = self.model.share_weights()
+        try:
+            return side.ask("construct", [descriptor], **message).get("missing")
+        finally:
+            os.close(descriptor)
+
+    def restart_reference(self) -> None:
+        self.reference.forget()
+        self.reference.ask("restart")
+        self.reference.ask("start", None, **self._start)
+        self.reference.ask("draft")
+        self.construct(self.reference)
+
+    def draw(self, shape: Shape, label: str) -> Inputs:
+        if self.lean and shape is not self._spare_shape:
+            self._spare, self._spare_shape = self.source.draw(shape, "spare", self.home), shape
+        return self.source.draw(shape, label, self.home)
+
+    def expect(self, inputs: Inputs, *, timed: bool = False, by_judge: bool = False) -> Call:
+        try:
+            return self._call(self.reference, inputs, None, timed, by_judge)
+        except Failed as failure:
+            raise ProblemError(
+                f"The reference returns what cannot be compared: {failure}"
+            ) from None
+
+    def answer(
+        self, inputs: Inputs, expected: Call, *, timed: bool = False, by_judge: bool = False
+    ) -> Call:
+        return self._call(self.solution, inputs, expected, timed, by_judge)
+
+    def _call(
+        self, side: Side, inputs: Inputs, like: Call | None, timed: bool, by_judge: bool
+    ) -> Call:
+        if self.lean and timed and self._spare:  # Else the time would include allocating memory.
+            side.call(self._spare, like, home=self.home, by_judge=False, poison=False)
+        call = side.call(inputs, like, home=self.home, by_judge=by_judge, poison=not timed)
+        if self.lean:
+            side.release()
+        return call
+
+    def profile(self) -> object:
+        """The solution's claim of the launches in one call, at the shape that was timed last."""
+        if self.lean:
+            inputs = self.draw(self.problem.timed[-1], "profile")
+            self.solution.call(
+                inputs, self.expect(inputs), home=self.home, by_judge=False, poison=False
+            )
+        return self.solution.ask("profile").get("launches")
+
+    def dismiss_solution(self) -> None:
+        self.solution.forget()
+        self.solution.peer.process.close()
+        self._sides = [self.reference]
+
+    def free(self) -> None:
+        """Hand back to the card all that is not needed between calls."""
+        for side in self._sides:
+            side.release()
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def within_memory(self, work: Callable[[], T]) -> T:
+        """Do `work`. If the card's memory runs out, do it once more in lean mode."""
+        try:
+            return work()
+        except (torch.OutOfMemoryError, MemoryError, Raised) as error:
+            if self.lean or self.device == "cpu" or not getattr(error, "out_of_memory", True):
+                raise
+        self.lean = True
+        self.free()
+        return work()

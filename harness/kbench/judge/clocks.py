@@ -1,0 +1,113 @@
+"""The judge's clock. It runs from the release of an input until the judge holds the output."""
+
+import contextlib
+import math
+import time
+from dataclasses import dataclass
+
+import torch
+
+from kbench.device import Region, cuda, driver
+
+_HEAD_START_US = 300  # The judge keeps the card this long, while the runner queues its kernels.
+
+
+@dataclass(frozen=True)
+class Reading:
+    core: float  # Microseconds that include the call.
+    edges: float = 0.0  # Microseconds of the judge's own work before and after.
+
+
+class HostClock:
+    """Wall time. One round gives both this and the runner's stopwatch."""
+
+    spin = 0.0
+    own_rounds = False
+    # The stopwatch may read this many microseconds, and this share, below the judge's clock.
+    slack_us, slack_share = 30.0, 0.05
+    drift = 0.5  # How much slower the reference may get through the machine's load alone.
+    bytes_per_us: float | None = None
+
+    def start(self) -> None:
+        self._start = time.perf_counter_ns()
+
+    def release(self, arena: Region, flag: int | None) -> None:
+        """The inputs have been put into the arena. The runner is told next."""
+
+    def hold(self, patience: float) -> bool:
+        """Wait for the work that the runner has queued. False if it did not end in time."""
+        return True
+
+    def stop(self) -> Reading | None:
+        return Reading((time.perf_counter_ns() - self._start) / 1e3)
+
+    def abandon(self) -> None:
+        """The round failed."""
+
+
+class CardClock(HostClock):
+    """Events of the judge's own context, on either side of the runner's turn on the card.
+
+    The judge queues: start, input copies, L2 flushes, `released`, a wait for the runner's flag, a
+    tiny kernel, `returned`. The card runs one context at a time, so the tiny kernel cannot start
+    until the runner's context has finished its work on all streams.
+    """
+
+    spin = 0.25
+    own_rounds = True
+    slack_us, slack_share = 3.0, 0.02
+    drift = 0.1
+
+    def __init__(self) -> None:
+        self._flush = cuda.flush_buffer().zero_()
+        self._begun, self._copied, self._released, self._returned, self._held = (
+            cuda.event() for _ in range(5)
+        )
+        self._waiting: tuple[int, int] | None = None
+        cuda.tick()
+        self._flush.zero_()
+        self._begun.record()
+        self._flush.zero_()
+        self._held.record()
+        torch.cuda.synchronize()
+        flush_us = self._begun.elapsed_time(self._held) * 1e3
+        self._flushes = math.ceil(_HEAD_START_US / flush_us)
+        self.bytes_per_us = self._flush.nbytes / flush_us
+
+    def start(self) -> None:
+        self._begun.record()
+
+    def release(self, arena: Region, flag: int | None) -> None:
+        assert isinstance(arena, cuda.CardRegion)
+        self._copied.record()
+        if flag is not None:
+            for _ in range(self._flushes):
+                self._flush.zero_()
+            self._released.record()
+            self._waiting = (arena.address, flag)
+            driver.await_flag(0, *self._waiting)
+            cuda.tick()
+            self._returned.record()
+        self._copied.synchronize()
+
+    def hold(self, patience: float) -> bool:
+        deadline = time.monotonic() + patience
+        while self._waiting and not self._returned.query():
+            if time.monotonic() > deadline:
+                return False
+        return True
+
+    def stop(self) -> Reading | None:
+        self._held.record()
+        self._held.synchronize()
+        if not self._waiting:
+            return None
+        self._waiting = None
+        core = self._released.elapsed_time(self._returned) * 1e3
+        return Reading(core, self._begun.elapsed_time(self._held) * 1e3 - core)
+
+    def abandon(self) -> None:
+        if self._waiting and not self._returned.query():
+            with contextlib.suppress(driver.DriverError):
+                driver.write_flag(driver.new_stream(), *self._waiting)
+        self._waiting = None

@@ -1,0 +1,80 @@
+"""The judge's process: it serves one client, and ends when that client goes."""
+
+import errno
+import os
+import secrets
+import select
+import socket
+import threading
+import traceback
+from pathlib import Path
+
+import torch
+
+from kbench.errors import HarnessError, KbenchError, MachineError
+from kbench.judge import audit, evaluation
+from kbench.judge.builds import Builds
+from kbench.judge.checks import Checks
+from kbench.judge.peer import RunnerFault
+from kbench.judge.session import Serve, Session
+from kbench.request import Request
+from kbench.wire import Channel, Closed, Message
+
+
+def serve_client(connection: socket.socket, serve: Serve, scratch: Path) -> None:
+    """The client sends the request, and the secrets only after the runners have been forked."""
+    channel, session = Channel(connection), None
+    try:
+        first = channel.receive()
+        session = Session(Request.model_validate(first["request"]), serve, scratch, channel.send)
+        channel.send({"forked": True})
+        hidden = channel.receive()
+        watcher = threading.Thread(target=_exit_on_hangup, args=(connection,), daemon=True)
+        watcher.start()
+        os.environ.update(hidden["environment"])
+        session.verdict.seed = hidden["seed"] or secrets.token_hex(16)
+        result = _audit(session) if first["audit"] else _verdict(session)
+    except Closed:
+        return
+    except BaseException as error:
+        fault = _classify(error)
+        result = {"error": type(fault).__name__, "message": str(fault)}
+    try:
+        if session:
+            session.close()
+        channel.send(result)
+    except Closed:
+        return
+
+
+def _verdict(session: Session) -> Message:
+    return {"verdict": evaluation.judge(session).model_dump(mode="json")}
+
+
+def _audit(session: Session) -> Message:
+    session.builds = Builds("", session.options, None, session.libraries)
+    session.take_card()
+    try:
+        bench = evaluation.open_bench(session)
+        checks = Checks(bench, session.verdict)
+        return {"findings": bench.within_memory(lambda: audit.thorough(bench, checks))}
+    except RunnerFault as fault:
+        raise evaluation.not_the_solution(session, fault) from None
+
+
+def _classify(error: BaseException) -> KbenchError:
+    if isinstance(error, KbenchError):
+        return error
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return MachineError(f"The disk is full ({error.filename or 'temporary files'}).")
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return HarnessError(f"The judge ran out of memory: {str(error)[:300]}")
+    return HarnessError("kbench failed:\n" + "".join(traceback.format_exception(error))[-3000:])
+
+
+def _exit_on_hangup(connection: socket.socket) -> None:
+    """Keepers and builders are signalled when the judge ends, and its locks go with it."""
+    poller = select.poll()
+    poller.register(connection, select.POLLRDHUP)
+    poller.poll()
+    os._exit(1)

@@ -1,0 +1,56 @@
+"""Medians, their confidence intervals, and when to stop measuring. Plain numbers only."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+from kbench.verdict import Times
+
+_Z = 1.96  # 95%.
+NARROW = 0.004  # The half width, as a share of the speedup, at which measuring stops.
+
+
+def describe(samples: Sequence[float]) -> Times:
+    return Times(
+        median_us=statistics.median(samples),
+        mean_us=statistics.fmean(samples),
+        stdev_us=statistics.stdev(samples) if len(samples) > 1 else 0.0,
+        min_us=min(samples),
+        max_us=max(samples),
+        samples_us=[round(sample, 3) for sample in samples],
+    )
+
+
+def median_interval(samples: Sequence[float]) -> tuple[float, float]:
+    """By rank, which assumes nothing about the distribution."""
+    ordered = sorted(samples)
+    rank = max(math.floor((len(ordered) - _Z * math.sqrt(len(ordered))) / 2), 0)
+    return ordered[rank], ordered[-1 - rank]
+
+
+def uncertainty(samples: Sequence[float]) -> float:
+    low, high = median_interval(samples)
+    return (high - low) / 2
+
+
+def speedup(reference: Sequence[float], solution: Sequence[float]) -> tuple[float, float, float]:
+    """The ratio of the medians of positive samples, and the ends of its interval."""
+    top, bottom = statistics.median(reference), statistics.median(solution)
+    top_low, top_high = median_interval(reference)
+    bottom_low, bottom_high = median_interval(solution)
+    down = math.hypot(math.log(top / top_low), math.log(bottom_high / bottom))
+    up = math.hypot(math.log(top_high / top), math.log(bottom / bottom_low))
+    return top / bottom, top / bottom * math.exp(-down), top / bottom * math.exp(up)
+
+
+def combine(speedups: Sequence[tuple[float, float, float]]) -> tuple[float, float, float]:
+    """The geometric mean of independent speedups, and the ends of its interval."""
+    mean = statistics.geometric_mean(value for value, _, _ in speedups)
+    down = math.hypot(*(math.log(value / low) for value, low, _ in speedups)) / len(speedups)
+    up = math.hypot(*(math.log(high / value) for value, _, high in speedups)) / len(speedups)
+    return mean, mean * math.exp(-down), mean * math.exp(up)
+
+
+def narrow_enough(reference: Sequence[float], solution: Sequence[float]) -> bool:
+    value, low, high = speedup(reference, solution)
+    return (high - low) / 2 <= NARROW * value

@@ -1,0 +1,194 @@
+"""Time both sides by both clocks. Every call gets new inputs, and every answer is checked."""
+
+import functools
+import itertools
+import random
+import time
+from dataclasses import dataclass, field
+from statistics import median
+
+from kbench.device import Layout
+from kbench.judge import agreement, floor, stats
+from kbench.judge.agreement import Empty, Pair, Samples
+from kbench.judge.bench import Bench
+from kbench.judge.checks import Checks, Plan
+from kbench.judge.clocks import Reading
+from kbench.judge.failure import note, warning
+from kbench.judge.peer import Raised
+from kbench.judge.side import Call
+from kbench.problem import Shape
+from kbench.verdict import Feedback, Timing
+
+LEAST_CALLS = 20
+_FEWEST_CALLS = 6  # When calls are so slow that more would end in a timeout.
+_MOST_CALLS = 2000
+_BUDGET_S = {"cuda": 0.4, "cpu": 1.0}  # For one shape, once the least number of calls is reached.
+_SLOW_S = 30  # For one shape, whatever the number.
+_ALONE_CALLS, _ALONE_BUDGET_S = 12, 0.25
+_WIDER_CHANCE = 1 / 8  # Of an untimed call with wider inputs, so that counting calls gains nothing.
+
+
+@dataclass
+class Measurement:
+    shape: Shape
+    empty: Empty
+    alone: Samples  # The reference, before the solution loaded.
+    moved_bytes: int
+    reference: Samples = field(default_factory=Samples)
+    solution: Samples = field(default_factory=Samples)
+    calls: int = 0
+    peaks: tuple[int | None, int | None] = (None, None)
+
+
+def _record(samples: Samples, call: Call, lean: bool) -> None:
+    if call.stopwatch_us is not None:
+        samples.stopwatch.append(call.stopwatch_us)
+    if call.reading is not None:
+        # In lean mode the judge's copies cross the bus, and vary too much to say anything.
+        samples.readings.append(Reading(call.reading.core) if lean else call.reading)
+    samples.copied += call.copied
+
+
+def _alone(bench: Bench, shape: Shape, *, empty: bool = False) -> tuple[Samples, int]:
+    """Time the reference, or an empty model with its outputs. Also the bytes of a call."""
+    inputs = bench.draw(shape, "alone")
+    first = bench.expect(inputs)
+    if empty:
+        outputs = [Layout.of(output).to_json() for output in first.outputs.values()]
+        bench.solution.ask("rehearse", outputs=outputs)
+    run = (
+        functools.partial(bench.answer, inputs, first)
+        if empty
+        else functools.partial(bench.expect, inputs)
+    )
+    run(timed=True, by_judge=True)
+    samples, deadline = Samples(), time.monotonic() + _ALONE_BUDGET_S
+    for number in range(_ALONE_CALLS):
+        _record(samples, run(timed=True, by_judge=number % 2 == 1), bench.lean)
+        if number >= (5 if empty and not bench.lean else 1) and time.monotonic() > deadline:
+            break
+    return samples, inputs.bytes + sum(output.nbytes for output in first.outputs.values())
+
+
+def prepare(bench: Bench, shape: Shape) -> Measurement:
+    """All that is subtracted or compared against, measured before any solution code loads."""
+    alone, moved = bench.within_memory(lambda: _alone(bench, shape))
+    empty, _ = bench.within_memory(lambda: _alone(bench, shape, empty=True))
+    return Measurement(shape, Empty.of(empty), alone, moved)
+
+
+def measure(bench: Bench, checks: Checks, m: Measurement, shapes_left: int) -> None:
+    plan = Plan(m.shape.label(bench.device), "timed", m.shape)
+    chance = random.Random(bench.source.derive(f"order/{plan.name}"))
+    m.reference, m.solution, m.calls = Samples(), Samples(), 0
+    checks.attempt(plan)
+    m.peaks = (_peak(bench.reference.ask("peak")), _peak(bench.solution.ask("peak")))
+    checks.attempt(plan, timed=True, by_judge=True)
+    start, budget = time.monotonic(), bench.solution.peer.budget
+    for by_judge in itertools.cycle((False, True)):
+        if checks.signed and chance.random() < _WIDER_CHANCE:
+            checks.attempt(checks.signed, timed=True, by_judge=by_judge)
+        trial = checks.attempt(plan, timed=True, by_judge=by_judge)
+        assert trial
+        _record(m.reference, trial.expected, bench.lean)
+        _record(m.solution, trial.actual, bench.lean)
+        del trial
+        m.calls += 1
+        spent, used = time.monotonic() - start, budget - bench.solution.peer.budget
+        slow = spent > _SLOW_S or used > budget / (shapes_left + 1)
+        if by_judge and _enough(m, spent > _BUDGET_S[bench.device], slow):
+            return
+
+
+def _enough(m: Measurement, budget_spent: bool, slow: bool) -> bool:
+    if m.calls < LEAST_CALLS:
+        return slow and m.calls >= _FEWEST_CALLS
+    sides = (m.empty.by_stopwatch(samples) for samples in (m.reference, m.solution))
+    return budget_spent or m.calls >= _MOST_CALLS or stats.narrow_enough(*sides)
+
+
+def _peak(claim: dict[str, object]) -> int | None:
+    size = claim.get("bytes")
+    return size if type(size) is int and 0 <= size < 1 << 60 else None
+
+
+def conclude(bench: Bench, m: Measurement) -> tuple[Timing, list[Feedback], str | None]:
+    """The figures, remarks on them, and why they cannot be ranked. The solution is gone by now."""
+    label, clock, empty = m.shape.label(bench.device), bench.clock, m.empty
+    remarks = _undo_slowdown(bench, m)
+    stopwatch = Pair(empty.by_stopwatch(m.reference), empty.by_stopwatch(m.solution))
+    judge = Pair(empty.by_judge(m.reference), empty.by_judge(m.solution))
+    allowed = agreement.resolution(stopwatch, judge, empty, clock.slack_us, clock.slack_share)
+    stands = agreement.stopwatch_stands(stopwatch, judge, allowed, clock.slack_share)
+    unconfirmed = None
+    if not stands and m.solution.copied and clock.bytes_per_us:
+        allowed += clock.slack_us + 2 * m.moved_bytes / clock.bytes_per_us
+        stands = agreement.stopwatch_stands(stopwatch, judge, allowed, clock.slack_share)
+        if stands:
+            unconfirmed = (
+                "its outputs lie in memory that torch did not allocate, so they had to be copied "
+                "for the judge, whose clock cannot then confirm the time"
+            )
+    if not stands:
+        remarks.append(_disagreement(label, stopwatch, judge))
+    if m.calls < LEAST_CALLS:
+        remarks.append(note("few_calls", f"{label} is slow, so only {m.calls} calls were timed."))
+    pair, other = (stopwatch, judge) if stands else (judge, stopwatch)
+    speedup, low, high = pair.speedup
+    timing = Timing(
+        shape=label,
+        speedup=speedup,
+        interval=(low, high),
+        clock="stopwatch" if stands else "judge",
+        reference=stats.describe(pair.reference),
+        solution=stats.describe(pair.solution),
+        other_reference=stats.describe(other.reference),
+        other_solution=stats.describe(other.solution),
+        empty_round_us=empty.core,
+        resolution_us=allowed,
+        checked_calls=m.calls,
+        floor_us=floor.microseconds(bench, m.shape, m.moved_bytes),
+        reference_peak_bytes=m.peaks[0],
+        solution_peak_bytes=m.peaks[1],
+    )
+    return timing, remarks, unconfirmed
+
+
+def _undo_slowdown(bench: Bench, m: Measurement) -> list[Feedback]:
+    """If the reference was slow only while the solution lived, its other times stand."""
+    during, drift = median(m.reference.stopwatch), 1 + bench.clock.drift
+    if during <= drift * median(m.alone.stopwatch):
+        return []
+    after, _ = bench.within_memory(lambda: _alone(bench, m.shape))
+    clean = max(m.alone, after, key=lambda samples: median(samples.stopwatch))
+    if during <= drift * median(clean.stopwatch):
+        return []
+    m.reference = clean
+    message = (
+        f"The reference took {during:.1f} µs beside the solution, but at most "
+        f"{median(clean.stopwatch):.1f} µs before and after it. The shorter time stands."
+    )
+    return [warning("reference_slowed", message, "Leave no work running after forward returns.")]
+
+
+def _disagreement(label: str, stopwatch: Pair, judge: Pair) -> Feedback:
+    return warning(
+        "clocks_disagree",
+        f"On {label} the solution's stopwatch reads {median(stopwatch.solution):.1f} µs and the "
+        f"judge's clock {median(judge.solution):.1f} µs. The judge's figures stand for both sides.",
+        "Join every stream and thread before forward returns, and leave the timers alone.",
+    )
+
+
+def add_baselines(bench: Bench, m: Measurement, timing: Timing) -> list[Feedback]:
+    """Time the other forms of the reference that were asked for."""
+    remarks = []
+    for name in bench.options.baselines:
+        try:
+            bench.reference.ask("use_baseline", name=name)
+            timing.baselines_us[name] = median(_alone(bench, m.shape)[0].stopwatch)
+        except Raised as error:
+            remarks.append(note("baseline_failed", f"The {name} baseline failed: {error}"))
+    if bench.options.baselines:
+        bench.reference.ask("use_baseline", name="eager")
+    return remarks

@@ -1,0 +1,117 @@
+"""Follow the tensors that a model's constructor creates, and step in as they are initialised."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules import module as modules
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+# In-place operations that overwrite a tensor, as opposed to transforming it.
+_INITIALISERS = {"uniform_", "normal_", "fill_", "zero_", "constant_", "kaiming_uniform_", "copy_"}
+_IN_PLACE = re.compile(r"[a-z].*_|__(i(add|sub|mul|truediv|pow)|setitem)__")
+_SAMPLED = 16
+
+Sample = tuple[float, ...]
+
+
+def sample(tensor: torch.Tensor) -> Sample:
+    """A few values from all over a tensor, by which it can be recognised."""
+    flat = tensor.detach().reshape(-1)
+    return tuple(flat[:: max(len(flat) // _SAMPLED, 1) | 1][: 2 * _SAMPLED].float().tolist())
+
+
+@dataclass(eq=False)
+class Slot:
+    """A floating-point tensor that was put on a module."""
+
+    tensor: torch.Tensor
+    derived: bool  # Computed from other slots, as a packed copy is.
+    history: list[Sample] = field(default_factory=list)  # At first, and after each change.
+    initialised: int = 0  # The place in `history` of the last initialiser.
+
+
+def holds_weights(tensor: object) -> bool:
+    return (
+        isinstance(tensor, torch.Tensor)
+        and not nn.parameter.is_lazy(tensor)
+        and tensor.layout == torch.strided
+        and tensor.is_floating_point()
+        and not tensor.is_meta
+        and tensor.numel() > 0
+    )
+
+
+class Watch(TorchFunctionMode):
+    """Calls `on_change(index, slot)` when a slot appears, and after each in-place change to it."""
+
+    def __init__(self, on_change: Callable[[int, Slot], None]) -> None:
+        super().__init__()
+        self.slots: list[Slot] = []
+        self._on_change = on_change
+        self._by_storage: dict[int, int] = {}
+        self._known: set[int] = set()
+        self._from_slots: dict[int, object] = {}  # Holds each storage, so its key stays taken.
+
+    @contextlib.contextmanager
+    def constructing(self) -> Iterator[None]:
+        set_attribute = nn.Module.__setattr__
+
+        def watching(module: nn.Module, name: str, value: Any) -> None:
+            set_attribute(module, name, value)
+            self._register(module, name, value)
+
+        with (
+            modules.register_module_parameter_registration_hook(self._register),
+            modules.register_module_buffer_registration_hook(self._register),
+            self,
+        ):
+            nn.Module.__setattr__ = watching  # type: ignore[method-assign, assignment]
+            try:
+                yield
+            finally:
+                nn.Module.__setattr__ = set_attribute  # type: ignore[method-assign]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name = getattr(func, "__name__", "")
+        operands = [t for t in tree_leaves((args, kwargs)) if holds_weights(t)]
+        if not operands or name.endswith("_like") or name.startswith("new_"):
+            return result
+        in_place = _IN_PLACE.fullmatch(name)
+        sources = operands[1:] if in_place else operands
+        from_slots = any(_key(tensor) in self._from_slots for tensor in sources)
+        if from_slots:
+            for tensor in operands[:1] if in_place else filter(holds_weights, tree_leaves(result)):
+                self._from_slots[_key(tensor)] = tensor.untyped_storage()
+        index = self._by_storage.get(_key(operands[0])) if in_place else None
+        if index is not None and name != "requires_grad_":
+            slot = self.slots[index]
+            if name in _INITIALISERS:
+                slot.initialised, slot.derived = len(slot.history), from_slots
+            self._changed(index)
+        return result
+
+    def _register(self, module: nn.Module, name: str, tensor: Any) -> None:
+        with torch._C.DisableTorchFunction():
+            if not holds_weights(tensor) or id(tensor) in self._known:
+                return
+            self._known.add(id(tensor))
+            self.slots.append(Slot(tensor, derived=_key(tensor) in self._from_slots))
+            self._by_storage.setdefault(_key(tensor), len(self.slots) - 1)
+            self._from_slots[_key(tensor)] = tensor.untyped_storage()
+            self._changed(len(self.slots) - 1)
+
+    def _changed(self, index: int) -> None:
+        slot = self.slots[index]
+        slot.history.append(sample(slot.tensor))
+        self._on_change(index, slot)
+
+
+def _key(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata

@@ -1,0 +1,153 @@
+"""Give a model the reference's weights while it is being constructed.
+
+A first construction shows which tensor is which. In the second, each gets its value as it is
+initialised, so that whatever the constructor then makes of it, such as a packed copy, is right too.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from kbench.model.setup import WEIGHT_SEED, seed
+from kbench.model.watch import Sample, Slot, Watch, holds_weights, sample
+
+
+@dataclass(eq=False)
+class Weight:
+    name: str
+    value: torch.Tensor
+    stock: Sample  # Of its value before any perturbation.
+    perturbed: bool
+
+
+def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Parameters, buffers and plain attributes, under every name that they have."""
+    found = {}
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        for name, value in (module._parameters | module._buffers | vars(module)).items():
+            if holds_weights(value):
+                found[f"{prefix}.{name}".lstrip(".")] = value
+    return found
+
+
+class Draft:
+    """The first construction. It needs no weights, so it can start early."""
+
+    def __init__(self, construct: Callable[[], nn.Module]) -> None:
+        self._construct = construct
+        self.model, self._slots = self._run(lambda index, slot: None)
+        self._watched = len(self._slots)
+        # Copies made by `deepcopy` appear without being registered.
+        self._names = named_tensors(self.model)
+        seen = {id(slot.tensor) for slot in self._slots}
+        late = {id(t): t for t in self._names.values() if id(t) not in seen}
+        self._slots += [Slot(tensor, False, [sample(tensor)]) for tensor in late.values()]
+
+    def finish(self, weights: Sequence[Weight]) -> tuple[nn.Module, list[str]]:
+        """The model with these weights, and the names of those that it has no place for."""
+        matches = self._match(weights)
+        missing = [weight.name for weight in weights if weight not in matches.values()]
+        plan = {
+            index: (matches[slot], step)
+            for index, slot in enumerate(self._slots)
+            if slot in matches and (step := _last_step(slot, matches[slot])) is not None
+        }
+        if all(_in_place_already(self._slots[i], weight) for i, (weight, _) in plan.items()):
+            return self.model, missing
+
+        def give(index: int, slot: Slot) -> None:
+            if index in plan and index < self._watched and len(slot.history) <= plan[index][1] + 1:
+                _assign(slot.tensor, plan[index][0])
+
+        final = {id(self._slots[i].tensor): w for i, (w, step) in plan.items() if step == math.inf}
+        by_name = {name: final[id(t)] for name, t in self._names.items() if id(t) in final}
+        del self.model, self._slots, self._names, matches
+        model, _ = self._run(give)
+        for name, tensor in named_tensors(model).items():
+            if name in by_name:
+                _assign(tensor, by_name[name])
+        return model, missing
+
+    def _run(self, on_change: Callable[[int, Slot], None]) -> tuple[nn.Module, list[Slot]]:
+        watch = Watch(on_change)
+        seed(WEIGHT_SEED)
+        with watch.constructing():
+            model = self._construct()
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"{type(model).__name__} must be a subclass of torch.nn.Module")
+        return model, watch.slots
+
+    def _match(self, weights: Sequence[Weight]) -> dict[Slot, Weight]:
+        """By name; then by value, which the shared seed gives; then by order and shape."""
+        slot_of = {id(slot.tensor): slot for slot in self._slots}
+        matches: dict[Slot, Weight] = {}
+        left = []
+        for weight in weights:
+            slot = slot_of.get(id(self._names.get(weight.name)))
+            fits = slot is not None and _same_shape(slot.tensor, weight.value)
+            if slot and fits and (not slot.derived or slot.history[-1] == weight.stock):
+                matches.setdefault(slot, weight)
+            if not slot or not fits or slot.derived:
+                left.append(weight)  # A derived tensor is right once its source is.
+        rules: list[Callable[[Slot, Weight], bool]] = [
+            lambda s, w: (
+                isinstance(s.tensor, nn.Parameter) and w.stock in s.history[s.initialised :]
+            ),
+            lambda s, w: w.stock in s.history[s.initialised :],
+            lambda s, w: (
+                isinstance(s.tensor, nn.Parameter) and _flat(s.history[-1]) == _flat(w.stock)
+            ),
+            lambda s, w: isinstance(s.tensor, nn.Parameter),
+        ]
+        for rule in rules:
+            for weight in list(left):
+                for slot in self._slots:
+                    free = slot not in matches and not slot.derived
+                    if free and _same_shape(slot.tensor, weight.value) and rule(slot, weight):
+                        matches[slot] = weight
+                        left.remove(weight)
+                        break
+        return matches
+
+
+def _last_step(slot: Slot, weight: Weight) -> float | None:
+    """Until which change the slot is overwritten. Later ones are the constructor's own work."""
+    for step in range(slot.initialised, len(slot.history)):
+        if slot.history[step] == weight.stock:
+            return step if step < len(slot.history) - 1 else math.inf
+    return None if _same_draw(slot.history[-1], weight.stock) else math.inf
+
+
+def _same_draw(values: Sample, stock: Sample) -> bool:
+    """Whether the values are the reference's random ones, already scaled, rounded or transposed."""
+    if _flat(stock) or not stock[0] or not values[0]:
+        return False
+    factor = values[0] / stock[0]
+    scaled = all(
+        math.isclose(a, b * factor, rel_tol=0.02) for a, b in zip(values, stock, strict=True)
+    )
+    return factor == 1 or (scaled and len(stock) >= 8)
+
+
+def _in_place_already(slot: Slot, weight: Weight) -> bool:
+    if weight.perturbed or weight.stock not in slot.history:
+        return False
+    transformed = slot.history[-1] != weight.stock
+    tensor = slot.tensor.detach().to("cpu", weight.value.dtype)
+    return transformed or torch.equal(tensor.reshape(weight.value.shape), weight.value)
+
+
+def _assign(tensor: torch.Tensor, weight: Weight) -> None:
+    if _same_shape(tensor, weight.value) and 0 not in tensor.stride():
+        tensor.detach().copy_(weight.value.reshape(tensor.shape))
+
+
+def _same_shape(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return [n for n in a.shape if n != 1] == [n for n in b.shape if n != 1]
+
+
+def _flat(values: Sample) -> bool:
+    return len(set(values)) == 1

@@ -1,0 +1,105 @@
+"""The warm server: torch imported, CUDA untouched. It forks a judge for each client.
+
+It never reads a request, so no fork can find an earlier solution or seed in its memory.
+"""
+
+import contextlib
+import gc
+import importlib
+import os
+import select
+import shutil
+import signal
+import socket
+import struct
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+from kbench import build, cards, launcher, sandbox
+from kbench.paths import runtime_dir
+
+IDLE_S = 600
+_POLL_S = 1.0
+
+
+def main(descriptor: int, address: str | None) -> None:
+    """Serve the listening socket bound to `address`, or without one, the one connected client."""
+    version = launcher.address()
+    sandbox.available_guards()
+    asking = threading.Thread(target=lambda: (cards.gpus(), build.toolchain()))
+    asking.start()
+    from kbench.judge import process, session
+    from kbench.runner.main import serve
+
+    asking.join()
+    session.versions()
+    _preload()
+    gc.freeze()  # Else each fork's first collection would copy most of the heap.
+
+    judges: dict[int, Path] = {}
+
+    def fork_judge(connection: socket.socket) -> None:
+        scratch = Path(tempfile.mkdtemp(prefix="judge-", dir=runtime_dir()))
+        scratch.chmod(0o711)
+        if (pid := os.fork()) == 0:
+            try:
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+                if address:
+                    endpoint.close()
+                process.serve_client(connection, serve, scratch)
+                shutil.rmtree(scratch, ignore_errors=True)
+            finally:
+                os._exit(0)
+        judges[pid] = scratch
+        connection.close()
+
+    endpoint = socket.socket(fileno=descriptor)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    try:
+        if address is None:
+            fork_judge(endpoint)
+            return
+        idle_since = time.monotonic()
+        while time.monotonic() - idle_since < float(os.environ.get("KBENCH_IDLE") or IDLE_S):
+            if select.select([endpoint], [], [], _POLL_S)[0]:
+                connection = endpoint.accept()[0]
+                if _same_user(connection):
+                    with contextlib.suppress(OSError):  # The client then reports the closed line.
+                        fork_judge(connection)
+                connection.close()
+            elif not os.path.exists(address) or launcher.address() != version:
+                break
+            idle_since = time.monotonic() if judges else idle_since
+            _reap(judges, os.WNOHANG)
+    finally:
+        endpoint.close()
+        _reap(judges, 0)
+
+
+def _preload() -> None:
+    """Import what most runners would, as long as it leaves CUDA alone."""
+    from kbench.request import Request
+    from kbench.verdict import Verdict
+
+    Request.model_rebuild()
+    Verdict.model_rebuild()
+    for name in ("numpy.random", "torch.utils.cpp_extension", "torch.nn.functional"):
+        importlib.import_module(name)
+    if cards.gpus():
+        with contextlib.suppress(ImportError, AttributeError):
+            importlib.import_module("triton.language")
+            importlib.import_module("triton.runtime.cache").triton_key()  # Hashes all of Triton.
+
+
+def _same_user(connection: socket.socket) -> bool:
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    return bool(struct.unpack("3i", credentials)[1] == os.geteuid())
+
+
+def _reap(judges: dict[int, Path], flags: int) -> None:
+    for pid in list(judges):
+        if os.waitpid(pid, flags)[0]:
+            shutil.rmtree(judges.pop(pid), ignore_errors=True)

@@ -1,0 +1,24 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+from kbench import cards
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    deadline=None,
+    max_examples=100,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("quick")
+
+# The warm server that the tests start should not linger long after them.
+os.environ.setdefault("KBENCH_IDLE", "60")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not cards.gpus():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA card"))
