@@ -80,7 +80,7 @@ class Turn(Record):
     content: str = ""
     finish_reason: str | None = None
     """As the endpoint gave it. `length` marks a reply that was cut off."""
-    calls: list[Call] = []
+    calls: list[Call] = Field(default_factory=list)
     notice: str = ""
     """What the model was told besides the tools' replies."""
 
@@ -96,7 +96,7 @@ class Trajectory(Record):
     """Whether the model is offered tools. Without them it answers with a code block."""
     system: str = ""
     prompt: str = ""
-    turns: list[Turn] = []
+    turns: list[Turn] = Field(default_factory=list)
     kept: Outcome | None = None
     """The run under `verdicts/`: the best, or the last if none was right."""
     stop: Stop | None = None
