@@ -3,15 +3,17 @@
 import ast
 import difflib
 import re
+from collections.abc import Collection
 from pathlib import Path
 
-from kbench import source
+from kbench import datasets, source
 from kbench.errors import UsageError
 from kbench.paths import bundled
 from kbench.problem import Problem
 
 _COMMENT = re.compile(r"^[ \t]*#[ \t]*problem:[ \t]*(\S[^\n]*)", re.M | re.I)
-_KERNELBENCH_FILE = re.compile(r"level_(\d+)_problem_(\d+)_sample_\d+")
+KERNELBENCH_FILE = re.compile(r"level_(\d{1,9})_problem_(\d{1,9})_sample_\d+", re.A)
+_MOST_LISTED = 12
 
 
 def registered() -> dict[str, Path]:
@@ -23,6 +25,11 @@ def registered() -> dict[str, Path]:
     return found
 
 
+def names() -> list[str]:
+    """All that `by_name` finds: the registered problems, then the data sets'."""
+    return list(dict.fromkeys([*registered(), *datasets.entries()]))
+
+
 def load(problem: str | Path) -> Problem:
     """The problem with this name, or at this path."""
     if isinstance(problem, Path) or (problem not in registered() and _exists(problem)):
@@ -31,25 +38,37 @@ def load(problem: str | Path) -> Problem:
 
 
 def by_name(name: str) -> Problem:
-    """A registered problem. Safe for names from strangers: it never reads `name` as a path."""
-    known = registered()
-    if name in known:
-        return Problem.from_path(known[name])
-    close = difflib.get_close_matches(name[:100], known, n=1)
-    advice = f"Did you mean {close[0]}?" if close else f"Known problems: {', '.join(known)}."
-    raise UsageError(f"There is no problem {name[:200]!r}. {advice}")
+    """A known problem. Safe for names from strangers: it never reads `name` as a path."""
+    if path := registered().get(name):
+        return Problem.from_path(path)
+    entries = datasets.entries()
+    if entry := entries.get(datasets.canonical(name)):
+        return entry.load()
+    raise UsageError(f"There is no problem {name[:200]!r}. {_advice(name, list(entries))}")
+
+
+def named_by(path: Path, known: Collection[str]) -> str | None:
+    """The problem that a solution's file name or folders give."""
+    if named := KERNELBENCH_FILE.search(path.name):
+        return datasets.canonical(f"level{named[1]}/{named[2]}")
+    for folder in path.absolute().parents[1::-1]:  # PROBLEM/NAME/solution.py, or PROBLEM/NAME.py
+        if datasets.numbers(both := f"{folder.parent.name}/{folder.name}"):
+            return datasets.canonical(both)
+        if folder.name in known:
+            return folder.name
+    return None
 
 
 def infer(text: str, path: Path | None = None) -> Problem:
     """The problem that a solution answers. A solution may name a problem, but never a path."""
-    if comment := _COMMENT.search(text):
+    comment = _COMMENT.search(text)
+    if path is not None and (placed := named_by(path, known := names())):
+        # Generated code is full of remarks such as "# Problem: a fused softmax".
+        meant = comment and datasets.canonical(comment[1].strip()) in known
+        if not meant or KERNELBENCH_FILE.search(path.name):
+            return by_name(placed)
+    if comment:
         return by_name(comment[1].strip())
-    if path is not None:
-        folders = path.absolute().parts[-3:-1]
-        if folders and folders[0] in registered():
-            return by_name(folders[0])
-        if named := _KERNELBENCH_FILE.search(path.name):
-            return by_name(f"level{named[1]}/{named[2]}")
     try:
         signature = _forward_arguments(ast.parse(source.extract(text)), "ModelNew")
     except source.BadSource as error:
@@ -65,6 +84,22 @@ def infer(text: str, path: Path | None = None) -> Problem:
         f"Cannot tell the problem from forward({', '.join(signature)}): {doubt}. "
         "Pass --problem, or add a line `# problem: NAME`."
     )
+
+
+def _advice(name: str, in_datasets: list[str]) -> str:
+    if wanted := datasets.numbers(name):
+        level = [known for known in in_datasets if known.startswith(f"level{wanted[0]}/")]
+        if level:
+            return f"The data set has {len(level)} of that level, from {level[0]} to {level[-1]}."
+        return (
+            f"Pass --dataset, or set {datasets.VARIABLE}, to a KernelBench checkout or to the "
+            f"data set's file for level {wanted[0]}."
+        )
+    known = [*registered(), *in_datasets]
+    if close := difflib.get_close_matches(name[:100], known, n=1):
+        return f"Did you mean {close[0]}?"
+    more = f" and {len(known) - _MOST_LISTED} more" if len(known) > _MOST_LISTED else ""
+    return f"Known problems: {', '.join(known[:_MOST_LISTED])}{more}."
 
 
 def _exists(path: str) -> bool:
