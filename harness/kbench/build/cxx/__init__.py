@@ -1,0 +1,1 @@
+"""Just enough reading of C++ and CUDA to move whole declarations. Pure functions of text."""

@@ -1,0 +1,174 @@
+"""The compilers, headers and libraries of this machine, found without importing torch."""
+
+import hashlib
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+
+from kbench.errors import MachineError
+
+NATIVE = Path(__file__).resolve().parent / "native"
+_ENVIRONMENT = ("PATH", "CUDA_HOME", "CUDA_PATH", "CXX", "CC")
+# Parts of CUDA that are installed apart from the compiler: the prefix of their files, their package.
+_OPTIONAL_PARTS = {
+    "cublas": "nvidia-cublas",
+    "cusparse": "nvidia-cusparse",
+    "cusolver": "nvidia-cusolver",
+    "curand": "nvidia-curand",
+    "cufft": "nvidia-cufft",
+    "cudnn": "nvidia-cudnn-cu13",
+    "nvrtc": "nvidia-cuda-nvrtc",
+}
+_PART_SUFFIX = r"(_v2|Lt|Xt|Dn|Sp|_kernel|_api)?"
+_CCCL_HEADERS = ("cub/cub.cuh", "thrust/complex.h", "nv/target")
+
+
+@dataclass(frozen=True)
+class Machine:
+    cxx: str | None
+    cuda: Path | None
+    torch: Path
+
+    @property
+    def nvcc(self) -> list[str]:
+        assert self.cuda is not None
+        host = ["-ccbin", os.environ["CC"]] if os.environ.get("CC") else []
+        return [str(self.cuda / "bin/nvcc"), *host]
+
+    @cached_property
+    def versions(self) -> dict[str, str]:
+        found = {"host_compiler": _version(self.cxx, r".+") if self.cxx else None}
+        found["nvcc"] = _version(self.nvcc[0], r"(?<= V)[\d.]+") if self.cuda else None
+        return {tool: version for tool, version in found.items() if version}
+
+    @property
+    def is_gcc(self) -> bool:
+        return "clang" not in self.versions.get("host_compiler", "clang").lower()
+
+    @cached_property
+    def standard(self) -> str:
+        """The flag for the C++ standard that this torch builds extensions with."""
+        text = (self.torch / "utils/cpp_extension.py").read_text(encoding="utf-8")
+        match = re.search(r"""\[['"]-fPIC['"], ['"](-std=[\w+]+)""", text)
+        return match[1] if match else "-std=c++20"
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with the compilers, torch and Python."""
+        stamp = (self.torch / "lib/libc10.so").stat().st_mtime_ns
+        facts = (self, self.versions, sys.version, os.environ.get("CC"), stamp)
+        return hashlib.sha256(
+            repr(facts).encode() + (self.torch / "version.py").read_bytes()
+        ).hexdigest()
+
+    def include_folders(self, cuda: bool) -> list[Path]:
+        folders = [self.torch / "include", self.torch / "include/torch/csrc/api/include"]
+        folders += [self.cuda / "include"] if cuda and self.cuda else []
+        folders.append(Path(sysconfig.get_path("include", scheme="posix_prefix")))
+        return folders + ([*self._wheel_folders("include"), NATIVE / "cpu_wheel"] if cuda else [])
+
+    def cuda_library_folders(self) -> list[Path]:
+        assert self.cuda is not None
+        folders = [self.cuda / "lib64", self.cuda / "lib", self.cuda / "lib64/stubs"]
+        return [folder for folder in folders if folder.is_dir()]
+
+    def library_flag(self, flag: str) -> str:
+        """NVIDIA's wheels lack the unversioned names that `-l` looks for."""
+        name = f"lib{flag[2:]}.so"
+        if not re.fullmatch(r"-l(cu|nv)\w+", flag) or self.cuda is None:
+            return flag
+        if any((folder / name).exists() for folder in self.cuda_library_folders()):
+            return flag
+        versioned = (p for f in self._wheel_folders("lib") for p in sorted(f.glob(f"{name}.*")))
+        return str(next(versioned, flag))
+
+    def is_operator(self, name: str) -> bool:
+        return f"{name}.h" in self._operator_headers
+
+    def require(self, cuda: bool) -> None:
+        if "host_compiler" not in self.versions:
+            raise MachineError("There is no C++ compiler. Install g++, or set CXX to one.")
+        if not any((folder / "Python.h").exists() for folder in self.include_folders(cuda=False)):
+            raise MachineError("Python.h is missing. Install Python's headers, as in python3-dev.")
+        if cuda and "nvcc" not in self.versions:
+            raise MachineError(
+                "There is no nvcc. Install the CUDA toolkit, or set CUDA_HOME to it."
+            )
+
+    def require_header(self, header: str) -> None:
+        """Raise if this header, which a compiler did not find, is one that CUDA should supply."""
+        if self.cuda is None or any(
+            (folder / header).exists()
+            for folder in (*self.include_folders(cuda=True), self.cuda / "include/cccl")
+        ):
+            return
+        parts = {h: "nvidia-cuda-cccl" for h in _CCCL_HEADERS if h == header}
+        parts |= {
+            p: n
+            for p, n in _OPTIONAL_PARTS.items()
+            if re.fullmatch(rf"{p}{_PART_SUFFIX}\.h", header)
+        }
+        for package in parts.values():
+            raise MachineError(_lacks(f"the header {header}", package))
+
+    def require_library(self, name: str) -> None:
+        """Raise if this library, which the linker did not find, is one that CUDA should supply."""
+        for part, package in _OPTIONAL_PARTS.items():
+            if name in (part, f"{part}Lt") and self.library_flag(f"-l{name}") == f"-l{name}":
+                raise MachineError(_lacks(f"the library lib{name}.so", package))
+
+    @cached_property
+    def _operator_headers(self) -> frozenset[str]:
+        return frozenset(os.listdir(self.torch / "include/ATen/ops"))
+
+    def _wheel_folders(self, kind: str) -> list[Path]:
+        return sorted(self.torch.parent.glob(f"nvidia/*/{kind}"))
+
+
+def machine() -> Machine:
+    return _discover(*(os.environ.get(name) for name in _ENVIRONMENT))
+
+
+def toolchain() -> dict[str, str]:
+    """The versions of `nvcc` and `host_compiler`. One that is missing has no key."""
+    return dict(machine().versions)
+
+
+@cache
+def _discover(
+    path: str | None, home: str | None, other_home: str | None, cxx: str | None, *_: object
+) -> Machine:
+    found = importlib.util.find_spec("torch")
+    if found is None or found.origin is None:
+        raise MachineError("torch is not installed. Install it with pip.")
+    homes = [Path("/usr/local/cuda")]
+    if nvcc := shutil.which("nvcc", path=path):
+        homes = [Path(nvcc).parents[1], Path(nvcc).resolve().parents[1], *homes]
+    if chosen := home or other_home:
+        homes = [Path(chosen)]
+    complete = (h for h in homes if (h / "bin/nvcc").exists() and (h / "include/cuda.h").exists())
+    compiler = shutil.which(cxx or "c++", path=path) or shutil.which(cxx or "g++", path=path)
+    return Machine(compiler, next(complete, None), Path(found.origin).parent)
+
+
+def _version(program: str, pattern: str) -> str | None:
+    try:
+        done = subprocess.run([program, "--version"], capture_output=True, text=True, timeout=60)
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    match = re.search(pattern, done.stdout)
+    return match[0] if match else None
+
+
+def _lacks(what: str, package: str) -> str:
+    return (
+        f"The CUDA toolkit here lacks {what}. "
+        f"Install the full toolkit, or run `pip install {package}` beside torch."
+    )

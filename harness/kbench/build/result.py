@@ -1,0 +1,53 @@
+"""What came of a build, and its record in the cache."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from kbench.build import store
+from kbench.build.workspace import make_folder
+
+_SCHEMA = 1
+_RECORD, _LIBRARY = "result.json", "extension.so"
+
+
+@dataclass(frozen=True)
+class BuildResult:
+    ok: bool
+    timed_out: bool
+    library: Path | None  # in the cache; None if the build failed or was not to be linked
+    path: Literal["fast", "stock"]
+    cached: bool
+    reason: str  # the route that each file took, and why
+    seconds: float
+    log: str
+
+
+def recall(key: str) -> BuildResult | None:
+    """None if the entry is missing or damaged."""
+    folder = store.entry(key)
+    try:
+        record = json.loads((folder / _RECORD).read_bytes())
+        library = folder / _LIBRARY if record["library_size"] else None
+        if record["schema"] != _SCHEMA or not store.used(key):
+            return None
+        if library and library.stat().st_size != record["library_size"]:
+            return None
+        ok, path, reason, log = (record[name] for name in ("ok", "path", "reason", "log"))
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    return BuildResult(ok, False, library, path, True, reason, 0.0, log)
+
+
+def remember(key: str, scratch: Path, result: BuildResult, library: bytes) -> BuildResult:
+    folder = scratch / "entry"
+    make_folder(folder)
+    record = {name: getattr(result, name) for name in ("ok", "path", "reason", "log")}
+    (folder / _RECORD).write_text(
+        json.dumps({"schema": _SCHEMA, "library_size": len(library), **record})
+    )
+    if library:
+        (folder / _LIBRARY).write_bytes(library)
+    store.publish(folder, key)
+    return replace(result, library=store.entry(key) / _LIBRARY if library else None)
