@@ -73,7 +73,7 @@ def undefined_name(error: Error) -> str | None:
 
 
 def device_error_is_authors(error: Error, half: Half, line: str) -> bool:
-    """For an error in the device half. An undefined name must also be unknown to torch's headers."""
+    """For an error in the device half. An undefined name must also be unknown to torch."""
     if error.place is None:
         return not _LOOKUP.search(error.text)  # from ptxas, or about a flag
     if name := undefined_name(error):

@@ -1,4 +1,4 @@
-"""Compile a split CUDA file: its device half with nvcc, and its host half with the host's compiler."""
+"""Compile a split CUDA file: the device half with nvcc, the host half with GCC."""
 
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -102,11 +102,10 @@ def is_unknown_to_torch(job: Job, unit: str, name: str, missing_text: str) -> bo
     lines = missing_text.splitlines()
     others = [line for line in lines if not TORCH_HEADER.search(line) or "/cuda/" in line]
     given = host.includes("cuda.h", "cuda_runtime.h", *_NARROW_TYPES.values()) + "\n".join(others)
-    probe = f'{given}\n#line 1 "probe"\n#ifndef {name}\nusing ::{name};\n#endif\nstatic_assert(false);\n'
+    question = f"#ifndef {name}\nusing ::{name};\n#endif\nstatic_assert(false);\n"
+    probe = f'{given}\n#line 1 "probe"\n{question}'
     outcome = host.compile_full(job, f"probe-{unit}", probe, [], host.NOTHING)
-    return bool(
-        re.search(rf"^probe:2:\d+: error: '(::)?{name}' has not been", outcome.log, re.MULTILINE)
-    )
+    return bool(re.search(rf"(?m)^probe:2:\d+: error: '(::)?{name}' has not been", outcome.log))
 
 
 def summary(outcome: Outcome) -> str:

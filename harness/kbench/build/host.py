@@ -39,7 +39,7 @@ def compile_light(job: Job, name: str, text: str, extra: list[str], product: str
         header = job.light.header(precompiled_level(extra))
     # Read again, since the prepared header knows nothing of NDEBUG.
     path = job.workspace.write(f"light-{name}.cpp", includes("assert.h") + text)
-    own = [*LIGHT_FLAGS, "-w", _MOST_ERRORS, "-pipe", "-include", header]
+    own = [*LIGHT_FLAGS, "-w", "-Wno-psabi", _MOST_ERRORS, "-pipe", "-include", header]
     return job.run([*job.flags.cxx(extra, before), *own, path, _stage(product)], product)
 
 

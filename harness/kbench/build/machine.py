@@ -16,7 +16,7 @@ from kbench.errors import MachineError
 
 NATIVE = Path(__file__).resolve().parent / "native"
 _ENVIRONMENT = ("PATH", "CUDA_HOME", "CUDA_PATH", "CXX", "CC")
-# Parts of CUDA that are installed apart from the compiler: the prefix of their files, their package.
+# Parts of CUDA that are installed apart from the compiler: each one's prefix and package.
 _OPTIONAL_PARTS = {
     "cublas": "nvidia-cublas",
     "cusparse": "nvidia-cusparse",

@@ -3,9 +3,28 @@
 #pragma once
 #pragma GCC system_header
 
-#include <cuda_runtime.h>
+#include <channel_descriptor.h>
+#include <cuda_runtime_api.h>
+#include <driver_functions.h>
+#include <library_types.h>
 #include <math.h>
 #include <stdlib.h>
+#include <vector_functions.h>
+
+#include <utility>
+
+// cuda_runtime.h shows its overloads for kernels and symbols, such as cudaMemcpyToSymbol(T&), only
+// to nvcc. Without them a call could quietly mean something else. So it is read as nvcc reads it,
+// after the headers above and without those that declare device functions.
+#ifdef __CUDA_RUNTIME_H__
+#error "kbench: cuda_runtime.h was read too early"
+#endif
+#define __COMMON_FUNCTIONS_H__
+#define __DEVICE_FUNCTIONS_H__
+#define __DEVICE_LAUNCH_PARAMETERS_H__
+#define __CUDACC__
+#include <cuda_runtime.h>
+#undef __CUDACC__
 
 #undef __launch_bounds__
 #undef __cluster_dims__
