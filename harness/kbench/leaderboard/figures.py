@@ -1,0 +1,31 @@
+"""How figures read, in every output."""
+
+from kbench.leaderboard.schema import Conditions, Contest, Interval
+
+
+def duration(microseconds: float | None) -> str:
+    if microseconds is None:
+        return "-"
+    return f"{microseconds:.1f} µs" if microseconds < 1000 else f"{microseconds / 1000:.2f} ms"
+
+
+def times(ratio: float | None) -> str:
+    return "-" if ratio is None else f"{_number(ratio)}×"
+
+
+def interval(ends: Interval | None) -> str:
+    return "-" if ends is None else f"{_number(ends[0])} to {_number(ends[1])}"
+
+
+def conditions(of: Conditions) -> list[str]:
+    """All that sets one board or curve apart from another of the same problem."""
+    facts = [of.card + " (one core)" * (of.device == "cpu"), f"{of.precision} precision"]
+    facts += ["KernelBench's rules"] * (of.rules == "kernelbench")
+    if isinstance(of, Contest):
+        facts += ["TF32 products"] * of.matmul_tf32 + ["no TF32 in cuDNN"] * (not of.cudnn_tf32)
+        facts.append(f"version {of.version[:8]}")
+    return facts
+
+
+def _number(value: float) -> str:
+    return f"{value:.2g}" if value < 0.1 else f"{value:.2f}" if value < 100 else f"{value:.1f}"
