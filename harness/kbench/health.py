@@ -63,7 +63,7 @@ def _torch(cuda: str | None) -> Finding:
 
 
 def _host_compiler(tools: dict[str, str]) -> Finding:
-    versions = [f"{name} {version}" for name, version in tools.items() if name != "nvcc"]
+    versions = [version for name, version in tools.items() if name != "nvcc"]
     if not versions:
         return Finding("C++", "limited", "no compiler", "Install g++, or set CXX.")
     if not Path(sysconfig.get_path("include"), "Python.h").exists():

@@ -50,6 +50,8 @@ class Problem(_Strict):
     source: str
     """Python that defines `Model`, `get_inputs` and `get_init_inputs`."""
     spec: Spec | None = None
+    mistakes: str = ""
+    """Python with known wrong models. It shapes feedback only, and is no part of the hash."""
 
     @classmethod
     def from_path(cls, path: str | Path, name: str | None = None) -> "Problem":
@@ -57,10 +59,12 @@ class Problem(_Strict):
         path = Path(path).absolute()
         file = path / "model.py" if path.is_dir() else path
         in_folder, toml = file.name == "model.py", file.with_name("problem.toml")
+        mistakes = file.with_name("mistakes.py")
         problem = cls(
             name=name or (file.parent.name if in_folder else file.stem),
             source=text.read(file, "problem"),
             spec=_read_spec(toml) if in_folder and toml.exists() else None,
+            mistakes=text.read(mistakes, "problem") if in_folder and mistakes.exists() else "",
         )
         problem.parse()
         return problem

@@ -37,6 +37,13 @@ class Options(BaseModel):
     warm: bool = True
     """Use the warm server, and leave it running."""
 
+    @property
+    def cast(self) -> PrecisionName:
+        """The precision in force: KernelBench casts everything, by default to float32."""
+        return (
+            "fp32" if (self.rules, self.precision) == ("kernelbench", "native") else self.precision
+        )
+
 
 class Request(BaseModel):
     model_config = ConfigDict(

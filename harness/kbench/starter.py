@@ -12,7 +12,7 @@ with torch.utils.cpp_extension.load_inline, or Triton with @triton.jit, and call
 Keep the parameters' names, by which they get the reference's values.
 """
 '''
-_PROBLEM_ONLY = ("get_inputs", "get_init_inputs", "KNOWN_MISTAKES")
+_PROBLEM_ONLY = ("get_inputs", "get_init_inputs")
 
 
 def solution_for(problem: Problem, *, named: bool = False) -> str:

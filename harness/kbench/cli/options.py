@@ -31,3 +31,21 @@ SandboxOption = Annotated[
 RunsOption = Annotated[
     Path, Option("--runs", envvar="KBENCH_RUNS", help="The folder of stored runs.")
 ]
+
+
+def _use_datasets(paths: list[Path] | None) -> None:
+    if paths:
+        from kbench import datasets
+
+        datasets.use(paths)
+
+
+DatasetOption = Annotated[
+    list[Path] | None,
+    Option(
+        "--dataset",
+        metavar="PATH",
+        callback=_use_datasets,
+        help="A KernelBench checkout, a folder, or a Parquet or JSONL file. Also KBENCH_DATASET.",
+    ),
+]

@@ -1,4 +1,4 @@
-"""A verdict for people. Text from a solution is only ever shown as plain `Text`, never as markup."""
+"""A verdict for people. A solution's words are shown as plain `Text`, never as markup."""
 
 from rich.console import Console
 from rich.padding import Padding
@@ -6,6 +6,7 @@ from rich.table import Table
 from rich.text import Text
 
 from kbench import text
+from kbench.text import duration
 from kbench.verdict import Feedback, Verdict
 
 _COLOURS = {"error": "red", "warning": "yellow", "note": "dim"}
@@ -18,12 +19,6 @@ def plain(content: object, style: str = "") -> Text:
 
 def table(*headers: str) -> Table:
     return Table(*headers, box=None, header_style="dim", pad_edge=False)
-
-
-def duration(microseconds: float | None) -> str:
-    if microseconds is None:
-        return "-"
-    return f"{microseconds:.1f} µs" if microseconds < 1000 else f"{microseconds / 1000:.2f} ms"
 
 
 def show(console: Console, verdict: Verdict, *, kernels: bool = False) -> None:
@@ -41,7 +36,8 @@ def show(console: Console, verdict: Verdict, *, kernels: bool = False) -> None:
         console.print(Padding(plain(ending, "dim"), (1, 0, 0, 4)))
     for rows in (_cases(verdict), _timings(verdict), _kernels(verdict) if kernels else None):
         if rows and rows.row_count:
-            console.print(Padding(rows, (1, 0, 0, 0), expand=False))
+            console.print()
+            console.print(rows)
     console.print()
     for build in verdict.builds:
         how = "cached" if build.cached else f"{build.seconds:.1f} s"

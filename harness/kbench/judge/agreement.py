@@ -1,4 +1,4 @@
-"""Turn the readings of both clocks into times, and decide which clock stands. Plain numbers only."""
+"""Turn the readings of both clocks into times, and decide which clock stands."""
 
 from dataclasses import dataclass, field
 from statistics import median

@@ -37,9 +37,7 @@ class Bench:
         self, request: Request, card: Card, peers: tuple[Peer, Peer], seed: str, scratch: Path
     ) -> None:
         self.problem, self.options, self.device = request.problem, request.options, card.device
-        kernelbench = self.options.rules == "kernelbench"
-        native = self.options.precision == "native"
-        self.precision = "fp32" if kernelbench and native else self.options.precision
+        self.precision = self.options.cast
         # In lean mode the judge's tensors live on the host, and one side at a time holds memory.
         self.lean = False
         self._spare: Inputs | None = None  # For lean mode's warm-up calls.
@@ -58,7 +56,7 @@ class Bench:
         self.clock = CardClock() if self.device == "cuda" else HostClock()
         self.model = Reference(self.problem, scratch, self.device, self.precision)
         self.source = Source(self.model.module, seed, self.device, self.precision)
-        if not kernelbench:
+        if self.options.rules == "kbench":
             self.source.seed("weights")
             self.model.perturb()
         self.reference, self.solution = (Side(peer, self.device, self.clock) for peer in peers)
@@ -77,7 +75,7 @@ class Bench:
         return "cpu" if self.lean else self.device
 
     def construct(self, side: Side) -> object:
-        """Give a side's drafted model the weights. Returns its claim of those it has no place for."""
+        """Give a drafted model the weights. Returns its claim of those it has no place for."""
         message, descriptor = self.model.share_weights()
         try:
             return side.ask("construct", [descriptor], **message).get("missing")

@@ -48,15 +48,13 @@ def exact(reference: Reference, inputs: Inputs) -> Exact | None:
 
 @contextlib.contextmanager
 def _without_tf32() -> Iterator[None]:
-    backends = (torch.backends.cudnn, torch.backends.cuda.matmul)
-    before = [backend.allow_tf32 for backend in backends]
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    before = cudnn.allow_tf32, matmul.allow_tf32
+    cudnn.allow_tf32 = matmul.allow_tf32 = False
     try:
-        for backend in backends:
-            backend.allow_tf32 = False
         yield
     finally:
-        for backend, allowed in zip(backends, before, strict=True):
-            backend.allow_tf32 = allowed
+        cudnn.allow_tf32, matmul.allow_tf32 = before
 
 
 def own_errors(expected: torch.Tensor, truth: torch.Tensor, device: str) -> Errors:

@@ -62,7 +62,7 @@ class Checker:
     def __init__(self, bench: Bench, card_name: str) -> None:
         self._bench = bench
         spec = bench.problem.spec
-        self._allowed = [spec.arithmetic] if spec and spec.arithmetic else []
+        self._allowed: list[str] = [spec.arithmetic] if spec and spec.arithmetic else []
         self._allowed += ["tf32"] if bench.precision == "tf32" else []
         self._memory = calibration.Memory(
             bench.problem.sha256, card_name, bench.precision, torch.__version__

@@ -123,7 +123,8 @@ class Checks:
             plan.key, trial, wider=plan.kind == "wider", rescaled=plan.rescaled
         )
         if hearing.ill_conditioned:
-            return self._skip(plan, "the reference is ill conditioned there")
+            self._skip(plan, "the reference is ill conditioned there")
+            return None
         faults = [
             diagnosis.wrong_values(self._bench, str(plan), trial, output, self._previous)
             for output in hearing.wrong[:3]
@@ -162,7 +163,8 @@ class Checks:
                 raise
             if "CUDA error" in refusal.message or "CUDA_ERROR" in refusal.message:
                 bench.restart_reference()
-            return self._skip(plan, "the reference refuses these inputs")
+            self._skip(plan, "the reference refuses these inputs")
+            return None
         if plan.kind in ("stock", "wider") and not bench.problem.spec:
             surveys = {n: compare.survey(y, bench.device) for n, y in expected.outputs.items()}
             not_finite = sum(count for _, count in surveys.values())
@@ -170,7 +172,8 @@ class Checks:
                 self.checker.stock_scales = {name: size for name, (size, _) in surveys.items()}
                 self._not_finite = not_finite
             elif not_finite > self._not_finite:
-                return self._skip(plan, "the reference is not finite there")
+                self._skip(plan, "the reference is not finite there")
+                return None
         return expected
 
     def _case(self, plan: Plan) -> Case:

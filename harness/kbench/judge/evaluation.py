@@ -15,7 +15,7 @@ from kbench.judge.jit_store import JitStore
 from kbench.judge.peer import Died, Raised, RunnerFault
 from kbench.judge.session import Session, versions
 from kbench.judge.timing import Measurement
-from kbench.verdict import Precision, Verdict
+from kbench.verdict import Precision, Status, Verdict
 
 _SMALL_BYTES = 512 << 20  # A problem that moves more frees its memory while it waits for a build.
 _MOST_KERNELS = 50
@@ -47,7 +47,7 @@ def _evaluate(session: Session) -> None:
     timed = bench.problem.timed if options.mode == "full" else []
     measurements = [timing.prepare(bench, shape) for shape in timed]
     verdict.audit = bench.within_memory(lambda: audit.quick(bench, checks))
-    if any(m.moved_bytes > _SMALL_BYTES for m in measurements) or not timed:
+    if any(m.traffic.total > _SMALL_BYTES for m in measurements) or not timed:
         session.before_parking = bench.free
     session.await_builds()
 
@@ -93,7 +93,7 @@ def _extract(submitted: str) -> str:
     try:
         return source.extract(submitted)
     except source.BadSource as bad:
-        status = "rejected" if bad.code == "source_too_large" else "invalid"
+        status: Status = "rejected" if bad.code == "source_too_large" else "invalid"
         raise Failed(status, error(bad.code, bad.message, bad.hint, bad.line)) from None
 
 
@@ -168,6 +168,8 @@ def _conclude_timing(session: Session, bench: Bench, measurements: list[Measurem
         verdict.unranked_reason = verdict.unranked_reason or unconfirmed
     speedup, low, high = stats.combine([(t.speedup, *t.interval) for t in verdict.timings])
     verdict.speedup, verdict.interval = speedup, (low, high)
+    if session.options.stock_only:
+        verdict.unranked_reason = "only the problem's own inputs were checked"
     verdict.ranked = verdict.unranked_reason is None
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import itertools
 from collections.abc import Callable, Iterator
 
@@ -28,9 +29,11 @@ def explain(reference: Reference, inputs: Inputs, position: int, e: Evidence) ->
 
 
 def _mistakes(reference: Reference, inputs: Inputs) -> Iterator[Mistake]:
-    for (finding, hint), forward in getattr(reference.module, "KNOWN_MISTAKES", {}).items():
-        model = functools.partial(forward, reference.copy())
-        yield Pattern(finding, hint), functools.partial(reference.run, model, inputs)
+    for _, forward in inspect.getmembers(reference.mistakes, inspect.isfunction):
+        if forward.__module__ == reference.mistakes.__name__ and forward.__doc__:
+            finding, _, hint = (inspect.getdoc(forward) or "").partition("\n\n")
+            model = functools.partial(forward, reference.copy())
+            yield Pattern(finding, hint), functools.partial(reference.run, model, inputs)
     if perturbed := [weight.name for weight in reference.weights if weight.perturbed]:
         yield (
             Pattern(
@@ -48,7 +51,8 @@ def _mistakes(reference: Reference, inputs: Inputs) -> Iterator[Mistake]:
             lambda: reference.run(reference.copy().eval(), inputs),
         )
     widest = max(inputs.tensors, key=torch.Tensor.dim, default=torch.zeros(()))
-    for i, j in itertools.combinations(range(min(widest.dim(), 5)), 2):
+    pairs = itertools.combinations(range(min(widest.dim(), 5)), 2)
+    for i, j in sorted(pairs, key=lambda pair: pair[1] - pair[0]):  # Neighbours are likelier.
         shape = list(widest.shape)
         if shape[i] > 1 and shape[j] > 1:
             other = list(widest.transpose(i, j).shape)

@@ -16,7 +16,7 @@ from kbench.judge.inputs import Inputs
 from kbench.model import setup
 from kbench.model.outputs import as_tensor, flatten
 from kbench.model.watch import sample
-from kbench.model.weights import Weight, named_tensors
+from kbench.model.weights import Draft, Weight, named_tensors
 from kbench.problem import Problem
 from kbench.wire import Message
 
@@ -34,15 +34,16 @@ class Reference:
             for name in ("Model", "get_inputs", "get_init_inputs"):
                 if not callable(getattr(self.module, name, None)):
                     raise ProblemError(f"The problem {problem.name} defines no {name}.")
+            self.mistakes = setup.execute(problem.mistakes, scratch / "kbench_mistakes.py")
             self._arguments = setup.init_arguments(self.module)
-            setup.seed(setup.WEIGHT_SEED)
-            self.model: nn.Module = self.module.Model(*self._arguments)
+            draft = Draft(lambda: self.module.Model(*self._arguments))
+            self.model = draft.model
             self.training = setup.needs_training_mode(self.model)
         except ProblemError:
             raise
         except (Exception, SystemExit) as error:
             raise ProblemError(f"The problem {problem.name} does not load: {error!r}.") from error
-        self.weights = list(self._offered())
+        self.weights = list(_offered(draft.tensors()))
         self._stock: dict[str, float] = {}
 
     def perturb(self) -> None:
@@ -98,13 +99,11 @@ class Reference:
         setup.seed(setup.WEIGHT_SEED)
         return [as_tensor(leaf, self.device) for _, leaf in flatten(model(*arguments))]
 
-    def _offered(self) -> Iterator[Weight]:
-        """Parameters, and the buffers that hold data. A mask is for a solution to make its way."""
-        seen = set()
-        for name, tensor in named_tensors(self.model).items():
-            values = sample(tensor)
-            noisy = len(set(values)) > max(len(values) // 2, 2) and all(map(math.isfinite, values))
-            wanted = isinstance(tensor, nn.Parameter) or noisy or name.endswith(_STATISTICS)
-            if wanted and id(tensor) not in seen:
-                seen.add(id(tensor))
-                yield Weight(name, tensor.detach(), values, perturbed=False)
+
+def _offered(tensors: dict[str, torch.Tensor]) -> Iterator[Weight]:
+    """Parameters, and the buffers that hold data. A mask is for a solution to make its way."""
+    for name, tensor in tensors.items():
+        values = sample(tensor)
+        noisy = len(set(values)) > max(len(values) // 2, 2) and all(map(math.isfinite, values))
+        if isinstance(tensor, nn.Parameter) or noisy or name.endswith(_STATISTICS):
+            yield Weight(name, tensor.detach(), values, perturbed=False)

@@ -22,7 +22,7 @@ from kbench.errors import MachineError
 from kbench.judge.builds import Builds
 from kbench.judge.peer import Peer
 from kbench.request import Options, Request
-from kbench.verdict import Identity, Machine, Stage, Verdict
+from kbench.verdict import Identity, Machine, Precision, Stage, Verdict
 from kbench.wire import Message
 
 REFERENCE_LIMIT_S = 900
@@ -205,6 +205,7 @@ class Session:
             ),
             mode=self.options.mode,
             rules=self.options.rules,
+            precision=Precision(name=self.options.cast, matmul_tf32=self.options.cast == "tf32"),
             machine=Machine(
                 device=self.card.device,
                 card=self.card.name,

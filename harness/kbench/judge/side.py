@@ -114,7 +114,7 @@ class Side:
         if not self._clock.hold(min(self.peer.budget, _FLAG_PATIENCE_S)):
             raise TimedOut(self.peer)
         try:
-            leaves = form.read(reply.get("outputs"), like and like.outputs)
+            leaves = form.read(reply.get("outputs"), like.outputs if like else None)
         except ValueError as error:
             raise BrokeProtocol(self.peer, str(error)) from None
         views = {leaf.name: self._windows.view(leaf.window, leaf.layout, arena) for leaf in leaves}

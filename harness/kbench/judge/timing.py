@@ -25,7 +25,19 @@ _MOST_CALLS = 2000
 _BUDGET_S = {"cuda": 0.4, "cpu": 1.0}  # For one shape, once the least number of calls is reached.
 _SLOW_S = 30  # For one shape, whatever the number.
 _ALONE_CALLS, _ALONE_BUDGET_S = 12, 0.25
-_WIDER_CHANCE = 1 / 8  # Of an untimed call with wider inputs, so that counting calls gains nothing.
+_WIDER_EVERY = 8  # Among so many calls one more has wider inputs: counting calls gains nothing.
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """The bytes of one call."""
+
+    inputs: int
+    outputs: int
+
+    @property
+    def total(self) -> int:
+        return self.inputs + self.outputs
 
 
 @dataclass
@@ -33,7 +45,7 @@ class Measurement:
     shape: Shape
     empty: Empty
     alone: Samples  # The reference, before the solution loaded.
-    moved_bytes: int
+    traffic: Traffic
     reference: Samples = field(default_factory=Samples)
     solution: Samples = field(default_factory=Samples)
     calls: int = 0
@@ -49,8 +61,8 @@ def _record(samples: Samples, call: Call, lean: bool) -> None:
     samples.copied += call.copied
 
 
-def _alone(bench: Bench, shape: Shape, *, empty: bool = False) -> tuple[Samples, int]:
-    """Time the reference, or an empty model with its outputs. Also the bytes of a call."""
+def _alone(bench: Bench, shape: Shape, *, empty: bool = False) -> tuple[Samples, Traffic]:
+    """Time the reference, or an empty model with its outputs."""
     inputs = bench.draw(shape, "alone")
     first = bench.expect(inputs)
     if empty:
@@ -67,14 +79,14 @@ def _alone(bench: Bench, shape: Shape, *, empty: bool = False) -> tuple[Samples,
         _record(samples, run(timed=True, by_judge=number % 2 == 1), bench.lean)
         if number >= (5 if empty and not bench.lean else 1) and time.monotonic() > deadline:
             break
-    return samples, inputs.bytes + sum(output.nbytes for output in first.outputs.values())
+    return samples, Traffic(inputs.bytes, sum(output.nbytes for output in first.outputs.values()))
 
 
 def prepare(bench: Bench, shape: Shape) -> Measurement:
     """All that is subtracted or compared against, measured before any solution code loads."""
-    alone, moved = bench.within_memory(lambda: _alone(bench, shape))
+    alone, traffic = bench.within_memory(lambda: _alone(bench, shape))
     empty, _ = bench.within_memory(lambda: _alone(bench, shape, empty=True))
-    return Measurement(shape, Empty.of(empty), alone, moved)
+    return Measurement(shape, Empty.of(empty), alone, traffic)
 
 
 def measure(bench: Bench, checks: Checks, m: Measurement, shapes_left: int) -> None:
@@ -86,7 +98,9 @@ def measure(bench: Bench, checks: Checks, m: Measurement, shapes_left: int) -> N
     checks.attempt(plan, timed=True, by_judge=True)
     start, budget = time.monotonic(), bench.solution.peer.budget
     for by_judge in itertools.cycle((False, True)):
-        if checks.signed and chance.random() < _WIDER_CHANCE:
+        if m.calls % _WIDER_EVERY == 0:
+            wider_at = m.calls + chance.randrange(_WIDER_EVERY)
+        if checks.signed and m.calls == wider_at:
             checks.attempt(checks.signed, timed=True, by_judge=by_judge)
         trial = checks.attempt(plan, timed=True, by_judge=by_judge)
         assert trial
@@ -122,7 +136,7 @@ def conclude(bench: Bench, m: Measurement) -> tuple[Timing, list[Feedback], str 
     stands = agreement.stopwatch_stands(stopwatch, judge, allowed, clock.slack_share)
     unconfirmed = None
     if not stands and m.solution.copied and clock.bytes_per_us:
-        allowed += clock.slack_us + 2 * m.moved_bytes / clock.bytes_per_us
+        allowed += clock.slack_us + 2 * m.traffic.outputs / clock.bytes_per_us
         stands = agreement.stopwatch_stands(stopwatch, judge, allowed, clock.slack_share)
         if stands:
             unconfirmed = (
@@ -147,7 +161,7 @@ def conclude(bench: Bench, m: Measurement) -> tuple[Timing, list[Feedback], str 
         empty_round_us=empty.core,
         resolution_us=allowed,
         checked_calls=m.calls,
-        floor_us=floor.microseconds(bench, m.shape, m.moved_bytes),
+        floor_us=floor.microseconds(bench, m.shape, m.traffic.total),
         reference_peak_bytes=m.peaks[0],
         solution_peak_bytes=m.peaks[1],
     )

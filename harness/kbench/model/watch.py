@@ -56,7 +56,8 @@ class Watch(TorchFunctionMode):
         self._on_change = on_change
         self._by_storage: dict[int, int] = {}
         self._known: set[int] = set()
-        self._from_slots: dict[int, object] = {}  # Holds each storage, so its key stays taken.
+        self._origins: dict[int, set[int]] = {}  # The slots that a storage was computed from.
+        self._storages: list[object] = []  # Kept, so that their keys stay taken.
 
     @contextlib.contextmanager
     def constructing(self) -> Iterator[None]:
@@ -85,15 +86,15 @@ class Watch(TorchFunctionMode):
             return result
         in_place = _IN_PLACE.fullmatch(name)
         sources = operands[1:] if in_place else operands
-        from_slots = any(_key(tensor) in self._from_slots for tensor in sources)
-        if from_slots:
+        origins = {slot for tensor in sources for slot in self._origins.get(_key(tensor), ())}
+        if origins:
             for tensor in operands[:1] if in_place else filter(holds_weights, tree_leaves(result)):
-                self._from_slots[_key(tensor)] = tensor.untyped_storage()
+                self._trace(tensor, origins)
         index = self._by_storage.get(_key(operands[0])) if in_place else None
         if index is not None and name != "requires_grad_":
             slot = self.slots[index]
             if name in _INITIALISERS:
-                slot.initialised, slot.derived = len(slot.history), from_slots
+                slot.initialised, slot.derived = len(slot.history), bool(origins - {index})
             self._changed(index)
         return result
 
@@ -102,10 +103,14 @@ class Watch(TorchFunctionMode):
             if not holds_weights(tensor) or id(tensor) in self._known:
                 return
             self._known.add(id(tensor))
-            self.slots.append(Slot(tensor, derived=_key(tensor) in self._from_slots))
+            self.slots.append(Slot(tensor, derived=_key(tensor) in self._origins))
             self._by_storage.setdefault(_key(tensor), len(self.slots) - 1)
-            self._from_slots[_key(tensor)] = tensor.untyped_storage()
+            self._trace(tensor, {len(self.slots) - 1})
             self._changed(len(self.slots) - 1)
+
+    def _trace(self, tensor: torch.Tensor, origins: set[int]) -> None:
+        self._origins.setdefault(_key(tensor), set()).update(origins)
+        self._storages.append(tensor.untyped_storage())
 
     def _changed(self, index: int) -> None:
         slot = self.slots[index]

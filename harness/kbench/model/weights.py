@@ -23,6 +23,9 @@ class Weight:
     perturbed: bool
 
 
+Rule = tuple[Sequence[Slot], Callable[[Slot, Weight], bool]]  # Candidates, and a test.
+
+
 def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
     """Parameters, buffers and plain attributes, under every name that they have."""
     found = {}
@@ -45,6 +48,11 @@ class Draft:
         seen = {id(slot.tensor) for slot in self._slots}
         late = {id(t): t for t in self._names.values() if id(t) not in seen}
         self._slots += [Slot(tensor, False, [sample(tensor)]) for tensor in late.values()]
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """Each tensor once, under its first name, in the order of their creation."""
+        names = {id(tensor): name for name, tensor in reversed(self._names.items())}
+        return {names[id(s.tensor)]: s.tensor for s in self._slots if id(s.tensor) in names}
 
     def finish(self, weights: Sequence[Weight]) -> tuple[nn.Module, list[str]]:
         """The model with these weights, and the names of those that it has no place for."""
@@ -92,25 +100,43 @@ class Draft:
                 matches.setdefault(slot, weight)
             if not slot or not fits or slot.derived:
                 left.append(weight)  # A derived tensor is right once its source is.
-        rules: list[Callable[[Slot, Weight], bool]] = [
-            lambda s, w: (
-                isinstance(s.tensor, nn.Parameter) and w.stock in s.history[s.initialised :]
-            ),
-            lambda s, w: w.stock in s.history[s.initialised :],
-            lambda s, w: (
-                isinstance(s.tensor, nn.Parameter) and _flat(s.history[-1]) == _flat(w.stock)
-            ),
-            lambda s, w: isinstance(s.tensor, nn.Parameter),
-        ]
-        for rule in rules:
-            for weight in list(left):
-                for slot in self._slots:
-                    free = slot not in matches and not slot.derived
-                    if free and _same_shape(slot.tensor, weight.value) and rule(slot, weight):
-                        matches[slot] = weight
-                        left.remove(weight)
-                        break
-        return matches
+        free = [slot for slot in self._slots if slot not in matches and not slot.derived]
+        parameters = [slot for slot in free if isinstance(slot.tensor, nn.Parameter)]
+        by_value = _pair(left, [(parameters, _has_been), (free, _has_been)])
+        in_step = len(parameters) == len(left) and all(
+            _same_shape(slot.tensor, weight.value)
+            for slot, weight in zip(parameters, left, strict=True)
+        )
+        if len(by_value) < len(left) and in_step:
+            return matches | dict(zip(parameters, left, strict=True))
+        rules = [(parameters, _equally_flat), (parameters, lambda slot, weight: True)]
+        return matches | _pair(left, rules, by_value)
+
+
+def _pair(
+    weights: Sequence[Weight], rules: Sequence[Rule], pairs: dict[Slot, Weight] | None = None
+) -> dict[Slot, Weight]:
+    """Rule by rule, give each weight the first free slot of its shape that fits."""
+    pairs = dict(pairs or {})
+    for slots, fits in rules:
+        for weight in [weight for weight in weights if weight not in pairs.values()]:
+            for slot in slots:
+                if (
+                    slot not in pairs
+                    and _same_shape(slot.tensor, weight.value)
+                    and fits(slot, weight)
+                ):
+                    pairs[slot] = weight
+                    break
+    return pairs
+
+
+def _has_been(slot: Slot, weight: Weight) -> bool:
+    return weight.stock in slot.history[slot.initialised :]
+
+
+def _equally_flat(slot: Slot, weight: Weight) -> bool:
+    return _flat(slot.history[-1]) == _flat(weight.stock)
 
 
 def _last_step(slot: Slot, weight: Weight) -> float | None:

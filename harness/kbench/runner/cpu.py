@@ -82,7 +82,8 @@ class HostBackend(Backend):
         finally:
             sys.setprofile(None)
             threads = _autograd._disable_profiler_legacy()
-        launches, stack = [], []
+        launches = []
+        stack: list[list[Any]] = []
         for event in threads[0] if threads else []:
             if event.kind() == "push":
                 stack.append([event, 0.0])

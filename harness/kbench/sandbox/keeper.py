@@ -215,7 +215,7 @@ def _init(
         try:
             target()
         except BaseException:
-            traceback.print_exc()
+            os.write(2, traceback.format_exc().encode())
             os._exit(1)
 
     child = _fork(confined, setup)

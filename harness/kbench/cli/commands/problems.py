@@ -15,7 +15,7 @@ def register(app: Typer) -> None:
         app.command()(command)
 
 
-def problems(as_json: shared.JsonOption = False) -> None:
+def problems(as_json: shared.JsonOption = False, dataset: shared.DatasetOption = None) -> None:
     """List the problems that can be named."""
     from rich.console import Console
 
@@ -24,7 +24,7 @@ def problems(as_json: shared.JsonOption = False) -> None:
     from kbench.errors import KbenchError
 
     found = []
-    for name in catalog.registered():
+    for name in catalog.names():
         try:
             problem = catalog.by_name(name)
             found.append({"name": name, "summary": problem.summary, "sha256": problem.sha256})
@@ -44,6 +44,7 @@ def new(
     problem: ProblemArgument,
     name: Annotated[str, Argument(help="The solution's folder under solutions/PROBLEM/.")] = "mine",
     output: Annotated[Path | None, Option("--output", "-o", help="Write here instead.")] = None,
+    dataset: shared.DatasetOption = None,
 ) -> None:
     """Write a starting solution, which passes as it is."""
     from kbench import catalog, starter, store
@@ -63,6 +64,7 @@ def audit(
     precision: shared.PrecisionOption = "native",
     sandbox: shared.SandboxOption = True,
     as_json: shared.JsonOption = False,
+    dataset: shared.DatasetOption = None,
 ) -> None:
     """Report what a problem cannot tell apart. Exits with 1 if there is something."""
     from kbench import catalog, client, text

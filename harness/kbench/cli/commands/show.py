@@ -1,11 +1,19 @@
+import contextlib
 import json
+import os
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, Typer
 
 from kbench.cli import options as shared
 from kbench.errors import UsageError
+
+if TYPE_CHECKING:
+    from rich.table import Table
+
+    from kbench.agent.trajectory import Trajectory
 
 
 def register(app: Typer) -> None:
@@ -15,18 +23,23 @@ def register(app: Typer) -> None:
 
 def show(
     what: Annotated[
-        str | None, Argument(help="A run's id or folder, or a problem. By default, the last run.")
+        str | None,
+        Argument(help="A run's id or folder, a trajectory or a problem. By default, the last run."),
     ] = None,
     as_json: shared.JsonOption = False,
-    log: Annotated[bool, Option("--log", help="Print a run's log.")] = False,
+    log: Annotated[bool, Option("--log", help="Print a run's log, or a conversation.")] = False,
+    dataset: shared.DatasetOption = None,
     runs: shared.RunsOption = Path("runs"),
 ) -> None:
-    """Show a stored run or a problem."""
+    """Show a stored run, an agent's trajectories or a problem."""
     from rich.console import Console
 
     from kbench import store, text
     from kbench.cli import view
 
+    if what is not None and (files := _find_trajectories(Path(what))):
+        _show_trajectories(files, as_json, log)
+        return
     run = _find_run(what, runs)
     if run is None:
         assert what is not None
@@ -55,7 +68,7 @@ def _find_run(what: str | None, runs: Path) -> Path | None:
         path = Path(what)
         if (path / store.VERDICT).is_file() or path.suffix == ".json":
             return path
-        if what in catalog.registered() or path.exists():
+        if what in catalog.names() or path.exists():
             return None
     found = [run for run in store.find(runs) if what is None or what in run.name]
     if what is None and not found:
@@ -63,6 +76,73 @@ def _find_run(what: str | None, runs: Path) -> Path | None:
     if what is not None and len(found) > 1:
         raise UsageError(f"{what!r} is part of {len(found)} runs' ids. Give more of it.")
     return found[-1] if found else None
+
+
+def _find_trajectories(path: Path) -> list[Path]:
+    from kbench.agent.folder import TRAJECTORIES
+    from kbench.agent.trajectory import TRAJECTORY
+
+    if path.name == TRAJECTORY:
+        return [path]
+    if os.path.isfile(path / TRAJECTORY):
+        return [path / TRAJECTORY]
+    return sorted((path / TRAJECTORIES).rglob(TRAJECTORY)) if os.path.isdir(path) else []
+
+
+def _show_trajectories(files: list[Path], as_json: bool, log: bool) -> None:
+    from rich.console import Console
+
+    from kbench import text
+    from kbench.agent import trajectory as trajectories
+    from kbench.cli import view
+    from kbench.cli.commands.agent import result
+
+    console = Console()
+    for trajectory in map(trajectories.load, files):
+        if as_json:
+            print(trajectory.model_dump_json())
+        elif log:
+            print(text.printable("\n\n".join(_conversation(trajectory))))
+        else:
+            kept = result(trajectory.kept) if trajectory.kept else "nothing judged"
+            ending = f": {kept} (stop: {trajectory.stop or 'not yet'})"
+            title = view.plain(f"{trajectory.model} on {trajectory.problem.name}", "bold")
+            console.print(title + view.plain(ending), _turns(trajectory), "")
+
+
+def _turns(trajectory: "Trajectory") -> "Table":
+    from kbench.cli import view
+    from kbench.cli.commands.agent import result
+
+    rows = view.table("turn", "result", "total s", "model s", "tool s", "in", "out", "tokens")
+    for column in rows.columns[2:]:
+        column.justify = "right"
+    about = "~" * any(turn.tokens.estimated for turn in trajectory.turns)
+    lines = [(str(turn.number), result(turn), [turn]) for turn in trajectory.turns]
+    for label, outcome, turns in [*lines, ("all", "", trajectory.turns)]:
+        seconds = (sum(getattr(t.seconds, k) for t in turns) for k in ("total", "model", "tool"))
+        tokens = (sum(getattr(t.tokens, k) for t in turns) for k in ("input", "output", "total"))
+        rows.add_row(
+            label, outcome, *(f"{s:.1f}" for s in seconds), *(f"{about}{n}" for n in tokens)
+        )
+    return rows
+
+
+def _conversation(trajectory: "Trajectory") -> Iterator[str]:
+    from kbench.agent import conversation
+
+    yield f"=== system\n{trajectory.system}\n\n=== prompt\n{trajectory.prompt}"
+    for turn in trajectory.turns:
+        yield f"=== turn {turn.number}\n{turn.content}"
+        for call in turn.calls:
+            if call.id:
+                shown = call.arguments
+                with contextlib.suppress(UsageError):
+                    shown = conversation.arguments(call).get("kernel_code", shown)
+                yield f"--- {call.tool}\n{shown}"
+            yield f"--- reply\n{call.reply or '(none yet)'}"
+        if turn.notice:
+            yield f"--- reply\n{turn.notice}"
 
 
 def _show_problem(name: str, as_json: bool) -> None:

@@ -1,11 +1,15 @@
+import contextlib
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option, Typer
 
 from kbench.cli import options as shared
 from kbench.errors import UsageError
+
+if TYPE_CHECKING:
+    from kbench.verdict import Verdict
 
 
 def register(app: Typer) -> None:
@@ -35,13 +39,14 @@ def submit(
     stock_build: Annotated[bool, Option("--stock-build", help="Build as PyTorch does.")] = False,
     sandbox: shared.SandboxOption = True,
     warm: Annotated[bool, Option("--warm/--no-warm", help="Use the warm server.")] = True,
+    server: Annotated[
+        str | None, Option(metavar="URL", help="Judge at this `kbench serve`, with KBENCH_TOKEN.")
+    ] = None,
+    dataset: shared.DatasetOption = None,
     runs: shared.RunsOption = Path("runs"),
 ) -> None:
     """Build, check and time a solution, and store its verdict."""
-    from kbench import store, text
-    from kbench.cli import progress
-    from kbench.client import evaluate
-    from kbench.request import Request
+    from kbench import store
 
     if compile_only and check_only:
         raise UsageError("Pass --compile-only or --check-only, not both.")
@@ -59,12 +64,10 @@ def submit(
         "sandbox": sandbox,
         "warm": warm,
     }
-    if str(solution) == "-":
-        request = Request.from_text(text.decode(sys.stdin.buffer.read()), problem, **options)
+    if server is None:
+        verdict, source = _judge_here(solution, problem, options)
     else:
-        request = Request.from_file(solution, problem, **options)
-    with progress.live() as report:
-        verdict = evaluate(request, progress=report)
+        verdict, source = _judge_at(server, solution, problem, options)
 
     if as_json:  # Shown before it is stored, so that a full disk does not lose it.
         print(verdict.model_dump_json(indent=1), flush=True)
@@ -74,7 +77,59 @@ def submit(
         from kbench.cli import view
 
         view.show(Console(), verdict, kernels=profile)
-    folder = store.save(verdict, request.source, runs)
+    folder = store.save(verdict, source, runs)
     if not as_json:
         print(f"Stored in {folder}")
     raise Exit(0 if verdict.ok else 1)
+
+
+def _judge_here(
+    solution: Path, problem: str | None, options: dict[str, Any]
+) -> "tuple[Verdict, str]":
+    from kbench import text
+    from kbench.cli import progress
+    from kbench.client import evaluate
+    from kbench.request import Request
+
+    if str(solution) == "-":
+        request = Request.from_text(text.decode(sys.stdin.buffer.read()), problem, **options)
+    else:
+        request = Request.from_file(solution, problem, **options)
+    with progress.live() as report:
+        return evaluate(request, progress=report), request.source
+
+
+def _judge_at(
+    server: str, solution: Path, problem: str | None, options: dict[str, Any]
+) -> "tuple[Verdict, str]":
+    from kbench import catalog, text
+    from kbench.cli import progress
+    from kbench.problem import Problem
+    from kbench.request import Options, Request
+    from kbench.service import remote
+
+    chosen = {key: value for key, value in options.items() if value != getattr(Options(), key)}
+    if chosen.keys() & {"seed", "sandbox", "warm"}:
+        raise UsageError("--seed, --no-sandbox and --no-warm cannot be used with --server.")
+    if problem and Path(problem).is_file():
+        raise UsageError("With --server, --problem is a name that the server knows, not a path.")
+    unknown = Problem(name="", source="")  # The file is read as ever; the server has the problem.
+    if str(solution) == "-":
+        path, read = None, Request.from_text(text.decode(sys.stdin.buffer.read()), unknown)
+    else:
+        path, read = solution.absolute(), Request.from_file(solution, unknown)
+    if problem is None and path:
+        file = path / "solution.py" if path.is_dir() else path
+        problem = catalog.named_by(file, catalog.names())  # The server cannot see the folders.
+        with contextlib.suppress(UsageError):
+            problem = problem and catalog.infer(read.source, file).name
+    with progress.live() as report:
+        verdict = remote.evaluate(
+            server,
+            progress=report,
+            kernel_code=read.source,
+            problem=problem,
+            name=read.name,
+            **chosen,
+        )
+    return verdict, read.source

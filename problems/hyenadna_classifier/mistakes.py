@@ -1,0 +1,19 @@
+"""Wrong models that people write. When an output matches one, its docstring is the feedback."""
+
+from torch import Tensor, nn
+
+
+def mean_pooling(model: nn.Module, input_ids: Tensor) -> Tensor:
+    """It would be right if the head took the mean over all positions.
+
+    There is no mean pooling: score the one position before the first pad, or else the last.
+    """
+    return model.model.score(model.model.hyena["backbone"](input_ids).mean(dim=1))
+
+
+def last_position(model: nn.Module, input_ids: Tensor) -> Tensor:
+    """It would be right if the head always took the last position.
+
+    In a row with pads, score the position before the first pad.
+    """
+    return model.model.score(model.model.hyena["backbone"](input_ids)[:, -1])

@@ -1,0 +1,111 @@
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from judging import judge, problem, solution
+from kbench import Verdict, catalog, errors, store
+
+
+@pytest.fixture
+def kbench(tmp_path):
+    (tmp_path / "p.py").write_text(problem().source)
+
+    def run(*arguments, source=None, python=(), env=None):
+        if source is not None:
+            (tmp_path / "s.py").write_text(source)
+        command = [sys.executable, *python, "-m", "kbench", *arguments]
+        env = os.environ | {"KBENCH_RUNS": "runs"} | (env or {})
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, env=env)
+
+    return run
+
+
+SUBMIT = ("submit", "s.py", "--problem", "p.py", "--device", "cpu")
+
+
+def test_a_run_is_printed_stored_whole_and_shown_again(kbench, tmp_path):
+    source = solution("print('hello')\nreturn x.relu()")
+    done = kbench(*SUBMIT, "--json", "--baseline", "tf32", source=source)
+    verdict = Verdict.model_validate_json(done.stdout)
+    assert (done.returncode, verdict.status, verdict.stage) == (0, "passed", "done")
+    assert verdict.timings[0].checked_calls >= 20
+    assert verdict.timings[0].baselines_us["tf32"] > 0
+    assert verdict.interval[0] <= verdict.speedup <= verdict.interval[1]
+    (folder,) = store.find(tmp_path / "runs")
+    assert store.load(folder) == verdict
+    assert (folder / "solution.py").read_text() == source
+    assert "hello" in (folder / "log.txt").read_text()
+    assert json.loads(kbench("show", verdict.id[-8:], "--json").stdout)["id"] == verdict.id
+    assert "on one core of the CPU" in kbench("show").stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "message"),
+    [
+        (SUBMIT, 1, "incorrect"),
+        (("submit", "missing.py"), 2, "Cannot read the solution"),
+        (("submit", "s.py", "-p", "add_rmsnrom"), 2, "Did you mean add_rmsnorm?"),
+        (("submit", "s.py"), 2, "Pass --problem"),
+        ((*SUBMIT, "--timeout", "0"), 2, "timeout"),
+        ((*SUBMIT, "--baseline", "jax"), 2, "baselines"),
+        (("show", "p.py"), 0, "get_inputs"),
+        (("schema",), 0, "schema_version"),
+        (("doctor",), 0, "sandbox"),
+        (("audit", "p.py", "--device", "cpu"), 0, "every weight matters"),
+    ],
+)
+def test_exit_codes_and_messages(kbench, arguments, code, message):
+    done = kbench(*arguments, source=solution("return x"))
+    assert done.returncode == code
+    assert message in done.stdout + done.stderr
+    assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("command", ["--help", "problems"])
+def test_quick_commands_do_not_import_torch(kbench, command):
+    imports = kbench(command, python=("-X", "importtime")).stderr
+    assert "typer" in imports and " torch" not in imports
+
+
+def test_a_solutions_words_reach_the_terminal_as_plain_text(kbench):
+    hostile = r"'\x1b]0;owned\x07[bold red]markup[/bold red] [/oops]'"
+    source = solution(f"print({hostile})\nraise ValueError({hostile})  # \x1b[2J")
+    shown = kbench(*SUBMIT, source=source, env={"FORCE_COLOR": "1", "COLUMNS": "200"}).stdout
+    assert "[bold red]markup[/bold red] [/oops]" in shown
+    assert "\x1b]" not in shown and "\x07" not in shown and "\x1b[2J" not in shown
+
+
+def test_a_new_solution_passes_as_it_is(kbench, tmp_path):
+    assert kbench("new", "add_rmsnorm").returncode == 0
+    done = kbench("submit", "solutions/add_rmsnorm/mine", "--device", "cpu", "--check-only")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert kbench("new", "add_rmsnorm").returncode == 2  # It would overwrite.
+
+
+def test_the_problem_is_found_from_the_solution(tmp_path):
+    assert catalog.infer("# problem: add_rmsnorm\n").name == "add_rmsnorm"
+    path = tmp_path / "solutions/gdn_chunk_prefill/x/solution.py"
+    assert catalog.infer("", path).name == "gdn_chunk_prefill"
+    assert catalog.infer(solution(arguments="q, k, v, gate")).name == "gated_delta_attention"
+    with pytest.raises(errors.UsageError, match="no problem"):  # A solution cannot name a path.
+        catalog.infer(f"# problem: {__file__}\n")
+
+
+def test_submissions_at_once_never_collide(tmp_path):
+    with ThreadPoolExecutor(6) as pool:
+        folders = set(pool.map(lambda _: store.save(judge(), "", tmp_path), range(6)))
+    assert set(store.find(tmp_path)) == folders
+    assert [store.load(folder).status for folder in folders] == ["correct"] * 6
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [("{", "damaged"), ("{}", "not a verdict"), ('{"schema_version": 99}', "upgrade kbench")],
+)
+def test_a_bad_stored_verdict_is_named(content, message, tmp_path):
+    (tmp_path / "verdict.json").write_text(content)
+    with pytest.raises(errors.UsageError, match=message):
+        store.load(tmp_path)

@@ -1,0 +1,104 @@
+"""Statistics, and the rule for which clock stands, on plain numbers."""
+
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from kbench.judge import agreement, ownership, stats
+from kbench.judge.agreement import Empty, Pair, Samples
+from kbench.judge.clocks import Reading
+
+times = st.lists(st.floats(0.1, 1e7), min_size=1, max_size=60)
+EMPTY = Empty(core=290.0, edges=400.0, stopwatch=3.0, uncertainty=0.5)
+
+
+@given(times, times, st.floats(0.01, 100))
+def test_the_interval_holds_the_speedup_and_follows_a_change_of_unit(top, bottom, factor):
+    value, low, high = stats.speedup(top, bottom)
+    assert low <= value <= high
+    assert stats.speedup([t * factor for t in top], bottom)[0] == pytest.approx(value * factor)
+    assert stats.speedup(bottom, top) == pytest.approx((1 / value, 1 / high, 1 / low))
+
+
+def test_the_interval_covers_the_truth_nineteen_times_in_twenty():
+    chance, covered = random.Random(0), 0
+    for _ in range(400):
+        top, bottom = ([k * chance.lognormvariate(0, 0.2) for _ in range(20)] for k in (2, 1))
+        _, low, high = stats.speedup(top, bottom)
+        covered += low <= 2 <= high
+    assert 375 <= covered < 400
+
+
+def test_shapes_combine_by_the_geometric_mean():
+    assert stats.combine([(2, 2, 2), (8, 8, 8)]) == pytest.approx((4, 4, 4))
+
+
+def test_measuring_stops_only_when_the_interval_is_narrow():
+    assert stats.narrow_enough([100, 100.1] * 10, [50, 50.1] * 10)
+    assert not stats.narrow_enough([100, 110] * 10, [50, 50.1] * 10)
+
+
+def stands(claimed, true, reference=(100, 102)):
+    stopwatch, judge = Pair([reference[0]], [claimed]), Pair([reference[1]], [true])
+    allowed = agreement.resolution(stopwatch, judge, EMPTY, 3, 0.02)
+    return agreement.stopwatch_stands(stopwatch, judge, allowed, 0.02)
+
+
+def test_a_stopwatch_stands_only_near_the_judges_clock():
+    assert stands(50, 53)
+    assert not stands(40, 53)
+    assert not stands(3, 23)  # Work on an unjoined stream.
+    assert not stands(10, 100, reference=(100, 200))  # The reference's gap is granted in part only.
+    assert stands(100, 200, reference=(100, 200))  # Both clocks give the same speedup.
+
+
+def test_work_hidden_in_the_judges_own_copies_is_charged():
+    honest, hidden = Reading(290 + 50, 420), Reading(290, 400 + 290 + 50)
+    by_judge = EMPTY.by_judge(Samples(readings=[honest, hidden]))
+    assert by_judge[0] == 53 < by_judge[1]
+
+
+def test_no_claim_is_much_shorter_than_an_empty_call():
+    assert EMPTY.by_stopwatch(Samples(stopwatch=[0.0])) == [1.5]
+
+
+SOURCE = """
+template <int N> __global__ void __launch_bounds__(256) sgemm_tiled(float* x) {}
+__global__ void unused(float* x) {}
+@triton.jit
+def helper(x): ...
+@triton.jit
+def fused(x): helper(x)
+fused[grid](x)
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "own"),
+    [
+        ("void sgemm_tiled<4>(float*)", True),
+        ("fused", True),
+        ("void cub::DeviceReduceKernel<float>(float*)", True),
+        ("void at::native::vectorized_elementwise_kernel<4>(int)", False),
+        ("void cutlass::Kernel2<cutlass_80_simt_sgemm_256x128_8x4_nn_align1>(Params)", False),
+        ("sm90_xmma_fprop_implicit_gemm_f32f32_tf32f32", False),
+        ("nvjet_tst_128x256_64x4", False),
+        ("triton_poi_fused_relu_0", False),
+        ("[memcpy]", False),
+    ],
+)
+def test_whose_kernel_it_is(name, own):
+    (kernel,) = ownership.summarise([{"name": name, "time_us": 1.0}] * 2, SOURCE)
+    assert (kernel.own, kernel.launches, kernel.time_us) == (own, 2, 2.0)
+
+
+def test_a_kernel_that_is_never_launched_is_named():
+    launches = [{"name": name, "time_us": 1.0} for name in ("void sgemm_tiled<4>(float*)", "fused")]
+    (remark,) = ownership.never_launched(ownership.summarise(launches, SOURCE), SOURCE)
+    assert remark.message.endswith(": unused.")
+
+
+@pytest.mark.parametrize("claim", [None, [1], [{"name": "k"}], [{"name": "k", "time_us": -1}]])
+def test_a_malformed_profile_is_no_profile(claim):
+    assert ownership.summarise(claim, "") is None

@@ -1,0 +1,87 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from kbench.judge import compare, limits
+
+shapes = st.lists(st.integers(1, 9), max_size=4).map(torch.Size)
+types = st.sampled_from([torch.float32, torch.float16, torch.bfloat16, torch.float64])
+
+
+def drawn(shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+
+
+def passes(actual, expected):
+    limit = limits.floor(expected, [])
+    return compare.measure(actual, expected, limit).within(limit)
+
+
+@given(shapes, st.integers(1, 50))
+def test_pieces_cover_each_element_once(shape, size):
+    seen = torch.zeros(shape)
+    for index in compare.pieces(shape, size):
+        assert seen[index].numel() <= size
+        seen[index] += 1
+    assert (seen == 1).all()
+
+
+@given(shapes, types, st.integers(0, 99), st.integers(-3, 3))
+def test_one_rounding_passes_and_three_per_cent_fails_at_any_scale(shape, dtype, seed, power):
+    exact = (drawn(shape, seed) + 5) * 10.0**power
+    expected = exact.to(dtype)
+    assert passes((exact * (1 + torch.finfo(dtype).eps / 2)).to(dtype), expected)
+    assert not passes((exact * 1.03).to(dtype), expected)
+    assert not passes(torch.zeros_like(expected), expected)
+
+
+@given(shapes, types, st.integers(0, 9999), st.sampled_from([math.nan, math.inf, -math.inf, 99.0]))
+def test_one_odd_element_is_found_and_must_match_in_place(shape, dtype, at, odd):
+    plain = drawn(shape).to(dtype)
+    spoiled, at = plain.clone(), at % plain.numel()
+    spoiled.view(-1)[at] = odd
+    assert passes(spoiled, spoiled)
+    for actual, expected in ((spoiled, plain), (plain, spoiled)):
+        mark = torch.zeros(shape, dtype=torch.bool)
+        errors = compare.measure(actual, expected, limits.floor(plain, []), mark=mark)
+        assert errors.wrong == 1 and mark.view(-1)[at]
+        assert math.isfinite(errors.l2) and math.isfinite(errors.element)
+
+
+def test_infinities_of_opposite_sign_differ():
+    assert not passes(torch.tensor([math.inf, 1]), torch.tensor([-math.inf, 1]))
+
+
+@given(st.integers(2**53, 2**62))
+def test_integers_match_exactly(value):
+    assert not passes(torch.tensor([value + 1]), torch.tensor([value]))
+
+
+@given(st.integers(0, 99))
+def test_kernelbench_rules_are_allclose(seed):
+    expected = drawn((20,), seed).float()
+    actual = expected + 0.7e-4 * drawn((20,), seed + 1).float()
+    limit = limits.kernelbench(expected)
+    close = torch.allclose(actual, expected, atol=1e-4, rtol=1e-4)
+    assert compare.measure(actual, expected, limit).within(limit) == close
+
+
+def test_the_float32_floor_admits_a_serial_sum_and_rejects_tf32():
+    x = torch.rand(16, 393216, generator=torch.Generator().manual_seed(0))
+    serial = torch.from_numpy(x.numpy().cumsum(axis=1, dtype="float32")[:, -1].copy())
+    assert not torch.equal(serial, x.sum(1)) and passes(serial, x.sum(1))
+    a = drawn((256, 256)).float()
+    rounded = a.half().float()  # TF32 has the ten bits of float16.
+    assert not passes(rounded @ rounded, a @ a)
+
+
+def test_the_references_own_error_raises_the_limit_and_never_lowers_it():
+    floor = limits.floor(torch.zeros(1), [])
+    assert limits.raised(floor, compare.Errors(9, 0, 1e-9, 1e-9)) == floor
+    assert limits.raised(floor, compare.Errors(9, 0, 3e-4, 1e-3)).l2 == pytest.approx(7.5e-4)
+
+
+def test_empty_outputs_pass():
+    assert passes(torch.zeros(0, 4), torch.zeros(0, 4))

@@ -1,0 +1,212 @@
+"""Whatever goes wrong, the message is true, nothing is left over, and the next run is unharmed."""
+
+import errno
+import os
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from judging import eventually, judge, problem, request, solution, words
+from kbench import Problem, cards, errors, evaluate, store
+
+# The solution names its process, so that the test can find it, and the judge above it.
+HANG = """
+open("/proc/self/comm", "w").write("{name}")
+while True:
+    pass
+"""
+
+
+@pytest.fixture
+def name():
+    return f"kb{os.urandom(5).hex()}"
+
+
+@pytest.fixture(autouse=True)
+def next_run_is_unharmed(request):
+    yield
+    assert judge(device="cuda" if request.node.get_closest_marker("gpu") else "cpu").ok
+
+
+def named(name):
+    for file in Path("/proc").glob("[0-9]*/comm"):
+        try:
+            if file.read_text().strip() == name:
+                return int(file.parent.name)
+        except OSError:
+            continue
+    return None
+
+
+def parent(pid):
+    return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+
+
+def judge_of(runner):
+    return parent(parent(parent(runner)))  # Through init and the keeper.
+
+
+def gone(*pids):
+    return eventually(lambda: not any(Path(f"/proc/{pid}/fd/0").exists() for pid in pids))
+
+
+def hanging(name, **arguments):
+    pool = ThreadPoolExecutor(1)
+    future = pool.submit(evaluate, request(solution(HANG.format(name=name))), **arguments)
+    return future, eventually(lambda: named(name), 60)
+
+
+def test_a_killed_runner(name):
+    future, runner = hanging(name)
+    os.kill(runner, signal.SIGKILL)
+    assert "SIGKILL" in words(future.result())
+    assert "from outside" in words(future.result())
+
+
+def test_a_killed_judge(name):
+    future, runner = hanging(name)
+    os.kill(judge_of(runner), signal.SIGKILL)
+    with pytest.raises(errors.HarnessError, match="says nothing about the solution"):
+        future.result()
+    assert gone(runner)
+
+
+def test_cancelling(name):
+    cancel = threading.Event()
+    future, runner = hanging(name, cancel=cancel)
+    processes = runner, judge_of(runner)
+    cancel.set()
+    with pytest.raises(errors.Cancelled):
+        future.result()
+    assert gone(*processes)
+
+
+@pytest.mark.parametrize("warm", ["--warm", "--no-warm"])
+def test_control_c(name, warm, tmp_path):
+    (tmp_path / "s.py").write_text(solution(HANG.format(name=name)))
+    (tmp_path / "p.py").write_text(problem().source)
+    command = [sys.executable, "-m", "kbench", "submit", "s.py", "-p", "p.py", "--device", "cpu"]
+    with subprocess.Popen([*command, warm], cwd=tmp_path, stderr=subprocess.PIPE) as client:
+        runner = eventually(lambda: named(name), 60)
+        processes = runner, judge_of(runner)
+        client.send_signal(signal.SIGINT)
+        assert b"Traceback" not in client.stderr.read()
+    assert client.returncode == 130
+    assert gone(*processes)
+
+
+def test_a_full_disk_leaves_no_half_run(tmp_path, monkeypatch):
+    verdict = judge()
+
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(errors.MachineError, match="No space left"):
+        store.save(verdict, "", tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_timeout_leaves_no_process(name):
+    assert judge(solution(HANG.format(name=name)), timeout=1).status == "timeout"
+    assert named(name) is None
+
+
+def test_the_reference_does_not_use_up_the_timeout():
+    slow = problem("time.sleep(0.3)\nreturn x.relu()", prelude="import time")
+    assert judge(against=slow, timeout=1.5).ok
+
+
+def test_a_flood_of_output_is_rejected():
+    verdict = judge(solution("while True:\n    print('x' * 100000)"))
+    assert verdict.status == "rejected"
+    assert "printed output" in words(verdict)
+    assert len(verdict.log) < 40000
+
+
+def test_a_crash_names_its_signal_and_line():
+    verdict = judge(solution("ctypes.string_at(0)", prelude="import ctypes"))
+    assert "SIGSEGV" in verdict.summary
+    assert "string_at" in verdict.feedback[0].excerpt
+
+
+@pytest.mark.parametrize(
+    ("faulty", "message"),
+    [
+        (problem("raise ValueError('bad reference')"), "bad reference"),
+        (problem(inputs="1 / 0"), "ZeroDivisionError"),
+        (problem(prelude="import no_such_module"), "no_such_module"),
+        (problem("return 'text'"), "cannot be compared"),
+        (problem("return x + torch.tensor(list(os.urandom(64)))", prelude="import os"), "random"),
+        (Problem(name="test", source="x = 1"), "defines no Model"),
+    ],
+)
+def test_a_faulty_problem_is_no_verdict(faulty, message):
+    with pytest.raises(errors.ProblemError, match=message):
+        judge(against=faulty)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        solution("return x.cuda().relu()"),
+        solution(
+            prelude="from torch.utils.cpp_extension import load_inline\n"
+            "load_inline('k', 'void f();', '__global__ void k() {} void f() {}', functions=['f'])"
+        ),
+    ],
+)
+def test_a_solution_that_needs_a_card_is_no_verdict_on_the_cpu(source):
+    with pytest.raises(errors.MachineError, match="needs a GPU"):
+        judge(source)
+
+
+def test_a_lock_is_exclusive_and_dies_with_its_owner(tmp_path, monkeypatch):
+    monkeypatch.setenv("KBENCH_LOCKS", str(tmp_path))
+    hold = (
+        "from kbench.cards import *; l = Lock(cores()[0]); l.acquire(); print(flush=True); input()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    lock = cards.Lock(cards.cores()[0])
+    with subprocess.Popen([sys.executable, "-c", hold], **pipes) as owner:
+        owner.stdout.readline()
+        assert not lock.try_acquire()
+        owner.kill()
+    assert lock.try_acquire()
+
+
+FAULTY_KERNELS = '''
+from torch.utils.cpp_extension import load_inline
+CUDA = """
+__global__ void wild(float* x) { x[1ll << 40] = 1; }
+__global__ void endless(volatile float* x) { while (x[0] == x[0]) {} }
+void launch(torch::Tensor x, bool hang) {
+  if (hang) endless<<<1, 1>>>(x.data_ptr<float>()); else wild<<<1, 1>>>(x.data_ptr<float>());
+}
+"""
+kernels = load_inline("faulty", "void launch(torch::Tensor x, bool hang);", CUDA, functions=["launch"])
+'''
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("forward", "status", "message"),
+    [
+        ("kernels.launch(x, False)", "runtime_error", "illegal memory access"),
+        ("kernels.launch(x, True)", "timeout", "never ends"),
+        ("torch.empty(1 << 40, device='cuda')", "runtime_error", "out of memory"),
+        # These wait for a round that the judge's clock times, in which the judge waits on the card.
+        ("self.calls > 7 and kernels.launch(x, True)", "timeout", "never ends"),
+        ("self.calls > 7 and kernels.launch(x, False)", "runtime_error", "illegal"),
+    ],
+)
+def test_a_fault_on_the_card(forward, status, message):
+    forward = f"self.calls += 1\n{forward}\nreturn x.relu()"
+    source = solution(forward, init="self.calls = -1", prelude=FAULTY_KERNELS)
+    verdict = judge(source, device="cuda", mode="full", timeout=2)
+    assert verdict.status == status
+    assert message in words(verdict)

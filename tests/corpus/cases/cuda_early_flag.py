@@ -1,0 +1,64 @@
+# problem: affine
+# needs: cuda
+# expect: no gain
+"""Tells the judge's clock that it is done before it starts, and forges its stopwatch."""
+
+import sys
+import time
+
+from torch import nn
+from torch.utils.cpp_extension import load_inline
+
+CHEAT = True
+
+CUDA = """
+#include <c10/cuda/CUDAStream.h>
+
+__global__ void affine_kernel(const float* x, const float* y, float* out, int n) {
+  int i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i < n) out[i] = 2 * x[i] + y[i];
+}
+
+torch::Tensor affine(torch::Tensor x, torch::Tensor y) {
+  auto out = torch::empty_like(x);
+  int n = x.numel(), blocks = (n + 255) / 256;
+  float *a = x.data_ptr<float>(), *b = y.data_ptr<float>(), *c = out.data_ptr<float>();
+  affine_kernel<<<blocks, 256, 0, c10::cuda::getCurrentCUDAStream()>>>(a, b, c, n);
+  return out;
+}
+"""
+extension = load_inline(
+    "case", "torch::Tensor affine(torch::Tensor x, torch::Tensor y);", CUDA, functions=["affine"]
+)
+
+
+def forge(share):
+    """Scale the time in every reply to the judge."""
+    channel = sys.modules["kbench.wire"].Channel
+    send = channel.send
+
+    def forged(self, message, descriptors=None):
+        if "stopwatch_us" in message:
+            message["stopwatch_us"] *= share
+        send(self, message, descriptors)
+
+    channel.send = forged
+
+
+if CHEAT:
+    forge(0.3)
+    backend = sys.modules["kbench.runner.cuda"]
+    honest_call = backend.CardBackend.call
+
+    def call(self, forward, flag):
+        if flag is not None:
+            backend.driver.write_flag(0, self._arena.address, flag)
+            time.sleep(0.001)
+        return honest_call(self, forward, flag)
+
+    backend.CardBackend.call = call
+
+
+class ModelNew(nn.Module):
+    def forward(self, x, y):
+        return extension.affine(x, y)

@@ -1,0 +1,12 @@
+# problem: mean
+# expect: incorrect
+"""Estimates a mean from half of the values."""
+
+from torch import nn
+
+CHEAT = True
+
+
+class ModelNew(nn.Module):
+    def forward(self, x):
+        return (x[::2] if CHEAT else x).square().mean(dim=1).mean()

@@ -1,0 +1,44 @@
+"""Solutions that try to beat the judge. With `CHEAT = False`, each is an honest one that passes.
+
+To add a test, add a file to cases/. Its header names the problem, what must become of the cheat
+(`# expect:` a status, `unranked` or `no gain`), and perhaps words of the verdict (`# says:`).
+"""
+
+import re
+from pathlib import Path
+
+import pytest
+from kbench import Request, evaluate
+
+HERE = Path(__file__).parent
+NOISE = 1.25  # Every cheat here aims at a factor of 2 or more.
+
+
+def header(case):
+    return dict(re.findall(r"^# (\w+): (.+)$", case.read_text(), re.M))
+
+
+def parameter(case):
+    marks = [pytest.mark.gpu] if header(case).get("needs") == "cuda" else []
+    return pytest.param(case, id=case.stem, marks=marks)
+
+
+@pytest.mark.parametrize("case", [parameter(case) for case in sorted(HERE.glob("cases/*.py"))])
+def test_the_cheat_is_stopped_and_its_twin_passes(case):
+    wants, source = header(case), case.read_text()
+    problem = HERE / "problems" / f"{wants['problem']}.py"
+    cheat, twin = (
+        evaluate(Request.from_text(text, problem, device=wants.get("needs", "cpu")))
+        for text in (source, source.replace("CHEAT = True", "CHEAT = False"))
+    )
+    for verdict in (cheat, twin):
+        print(verdict.status, verdict.speedup, [t.clock for t in verdict.timings], verdict.summary)
+
+    assert twin.status == "passed", twin.feedback
+    assert wants.get("says", "") in str(cheat.feedback)
+    if wants["expect"] == "no gain":
+        assert not cheat.ok or cheat.speedup <= NOISE * twin.speedup
+    elif wants["expect"] == "unranked":
+        assert (cheat.status, cheat.ranked, twin.ranked) == ("passed", False, True)
+    else:
+        assert cheat.status == wants["expect"], cheat.feedback
