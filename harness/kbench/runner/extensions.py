@@ -126,7 +126,7 @@ def _own_headers(
 
 def _is_installed(path: Path) -> bool:
     """Whether the compiler will find this where it is."""
-    roots = [sys.prefix, sys.base_prefix, Path(torch.__file__).parents[1], "/usr"]
+    roots = [sys.prefix, sys.base_prefix, str(Path(torch.__file__).parents[1]), "/usr"]
     roots += [os.environ.get("CUDA_HOME") or "/usr"]
     return any(path.is_relative_to(root) for root in roots)
 

@@ -125,8 +125,8 @@ class Items:
             elif initialiser:
                 pass
             elif word == "{" and "enum" in words[found.first : index]:
-                inner = reader.outermost(index + 1, reader.pairs[index])
-                names |= {words[i] for i in inner if words[i - 1] in ("{", ",")}
+                listed = reader.outermost(index + 1, reader.pairs[index])
+                names |= {words[i] for i in listed if words[i - 1] in ("{", ",")}
             elif word == "(" and following == "*":
                 names.add(words[reader.pairs[index] - 1])
             elif following in ("=", ";", ",", "[", "{", ":", "final", "__attribute__") or (

@@ -115,6 +115,6 @@ def _members(code: Sequence[Token], namespace: str) -> set[str]:
 
 def _sets_requires_grad(code: Sequence[Token]) -> bool:
     return any(
-        name.text == "requires_grad" and argument.text != ")"
-        for name, argument in zip(code, code[2:], strict=False)
+        name.text == "requires_grad" and (argument.text != ")" or before.text not in (".", "->"))
+        for before, name, argument in zip(code, code[1:], code[3:], strict=False)
     )

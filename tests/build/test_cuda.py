@@ -1,0 +1,102 @@
+"""CUDA solutions as they are really written. Each habit's `run` computes 2x + 1."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from kbench.build import build
+from kbench.build.machine import machine
+from kbench.build.spec import inline_spec
+from kbench.errors import MachineError
+
+HERE = Path(__file__).parent
+HABITS = sorted(path.stem for path in HERE.glob("habits/*.cu"))
+SPLIT = "main.cpp: light headers; cuda.cu: split, light headers"
+
+
+def arguments(habit):
+    text = (HERE / f"habits/{habit}.cu").read_text()
+    return {
+        "name": "habit",
+        "cpp_sources": "torch::Tensor run(torch::Tensor x);",
+        "cuda_sources": text,
+        "functions": ["run"],
+        "extra_cflags": [""],
+        "extra_cuda_cflags": re.findall(r"// flags: (.*)", text),
+        "extra_ldflags": re.findall(r"// libraries: (.*)", text),
+    }
+
+
+@pytest.mark.parametrize("habit", HABITS)
+def test_a_habit_is_split(habit, warm, nvcc):
+    try:
+        result = build(inline_spec(**arguments(habit)), arch="9.0", link=False)
+    except MachineError as error:
+        assert habit == "cublas" and "pip install nvidia-cu" in str(error)
+    else:
+        assert (result.ok, result.reason, result.library) == (True, SPLIT, None), result.log
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("habit", HABITS)
+def test_a_habit_runs_on_the_card(habit, loaders):
+    loaders.arch = "{}.{}".format(*torch.cuda.get_device_capability())
+    if habit == "hopper" and loaders.arch != "9.0":
+        pytest.skip("needs a Hopper card")
+    module = loaders.load_inline(**arguments(habit))
+    run = torch.ops.kbench_habit.run if habit == "library" else module.run
+    for dtype in [torch.float32] + [torch.float16, torch.float64] * (habit == "dispatch"):
+        x = torch.arange(-500, 500, device="cuda").to(dtype)
+        assert torch.equal(run(x), 2 * x + 1)
+    assert loaders.results[0].reason == SPLIT
+
+
+LAUNCHES = """
+namespace ns { __constant__ float* table[3]; static __global__ void a(int p, int q) {} }
+extern "C" __global__ void b(int p, int q = 9) { ns::table[p][q] = 1; }
+template <class T, int N> __global__ void c(T p, int q) {}
+template <class T, int N> __global__ void c(T p, int q, float r) {}
+void go() {
+  ns::a<<<dim3(2, 3), 32>>>(1, 2);
+  if (false) b<<<1, 1>>>(0); else b<<<4, 64, 128, (cudaStream_t)7>>>(3);
+  void (*pointer)(int, int) = c<int, (8 > 4)>;
+  cudaFuncSetAttribute(pointer, cudaFuncAttributeMaxDynamicSharedMemorySize, NUMBER);
+  pointer<<<1, 2>>>(5, 6);
+  c<int, 2><<<1, 2>>>(7, 8, 0.f);
+  cudaMemcpyToSymbol(ns::table, "12345678", 8);
+}
+"""
+RUN = """
+import ctypes, importlib.util, sys, torch
+ctypes.CDLL(sys.argv[1], ctypes.RTLD_GLOBAL)
+specs = [importlib.util.spec_from_file_location("m", path) for path in sys.argv[2:]]
+for module in [importlib.util.module_from_spec(spec) for spec in specs]:
+    module.go()
+"""
+
+
+@pytest.mark.skipif(torch.version.cuda is not None, reason="torch has loaded the real runtime")
+def test_launches_reach_the_runtime_even_from_two_extensions_of_one_name(warm, nvcc, tmp_path):
+    fake, include = tmp_path / "fake.so", f"-I{machine().cuda}/include"
+    subprocess.run(["c++", "-shared", "-fPIC", include, HERE / "fake_runtime.cpp", "-o", fake])
+    libraries = []
+    for number in (10, 11):
+        flags = [f"-DNUMBER={number}"]
+        spec = inline_spec("m", "void go();", LAUNCHES, functions="go", extra_cuda_cflags=flags)
+        result = build(spec, arch="9.0")
+        assert (result.ok, result.reason) == (True, SPLIT), result.log
+        libraries.append(result.library)
+    output = subprocess.check_output([sys.executable, "-c", RUN, fake, *libraries], text=True)
+    calls = [
+        "launch _ZN2ns1aEii 2,3 32 0 0: 1 2",
+        "launch b 4,1 64 128 7: 3 9",
+        "attribute _Z1cIiLi1EEvT_i {}",
+        "launch _Z1cIiLi1EEvT_i 1,1 2 0 0: 5 6",
+        "launch _Z1cIiLi2EEvT_if 1,1 2 0 0: 7 8",
+        "copy _ZN2ns5tableE 8",
+    ]
+    loading = ["image 466243b1 ba55ed50", "variable _ZN2ns5tableE 24 1"]
+    assert output.splitlines() == 2 * loading + [c.format(n) for n in (10, 11) for c in calls]

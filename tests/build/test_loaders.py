@@ -1,0 +1,124 @@
+"""C++ extensions, built and called through the loaders that a runner installs."""
+
+import inspect
+
+import pytest
+import torch
+from kbench.build import BuildSpec, predict
+from kbench.build.spec import inline_spec
+from kbench.runner import extensions
+from torch.utils import cpp_extension
+
+pytestmark = pytest.mark.usefixtures("warm")
+
+BINDINGS = """
+#include <pybind11/stl.h>
+std::tuple<torch::Tensor, int64_t> scale(
+    const torch::Tensor& x, float by, c10::optional<torch::Tensor> add) {
+  TORCH_CHECK(by >= 0, "negative scale ", by);
+  return {add ? x * by + *add : torch::mul(x, by), x.numel()};
+}
+std::vector<torch::Tensor> blanks(std::vector<int> sizes, at::IntArrayRef shape, std::string fill) {
+  std::vector<torch::Tensor> out{torch::ones(shape)};
+  for (int size : sizes) out.push_back(torch::full({size}, std::stof(fill), torch::kFloat64));
+  return out;
+}
+void clear(torch::Tensor& x) { x.zero_(); }
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
+  m.doc() = "bindings";
+  m.def("scale", &scale, "Scale.", py::arg("x"), py::arg("by") = 2.0, py::arg("add") = py::none());
+  m.def("blanks", blanks).def("clear", &clear);
+  m.def("kind", [](double) { return "float"; });
+  m.def("kind", [](int) { return "int"; });
+  m.def("swap", [](std::pair<uint8_t, bool> p) { return std::make_pair(p.second, p.first); });
+}
+"""
+
+
+def check_bindings(module):
+    x = torch.arange(3.0)
+    assert module.scale(x)[0].tolist() == [0, 2, 4]
+    assert module.scale(x, add=x, by=3)[0].tolist() == [0, 4, 8]
+    assert module.scale(torch.nn.Parameter(x), torch.tensor(1), None)[1] == 3
+    ones, filled = module.blanks((2,), torch.Size([1, 3]), "1.5")
+    assert (ones.shape, filled.tolist(), filled.dtype) == ((1, 3), [1.5, 1.5], torch.float64)
+    assert (module.kind(1), module.kind(1.0), module.swap([255, None])) == (
+        "int",
+        "float",
+        (False, 255),
+    )
+    assert module.clear(x) is None and not x.any()
+    with pytest.raises(RuntimeError, match="negative scale -1"):
+        module.scale(x, -1)
+    for call in (
+        lambda: module.scale(None),
+        lambda: module.scale(x, "2"),
+        lambda: module.scale(x, x=x),
+        lambda: module.scale(x, bye=1),
+        lambda: module.clear(x=x),
+        lambda: module.clear(),
+        lambda: module.blanks([1.0], [1], "0"),
+        lambda: module.blanks([1 << 31], [1], "0"),
+        lambda: module.swap((256, True)),
+    ):
+        with pytest.raises(TypeError, match="incompatible function arguments"):
+            call()
+
+
+def test_the_light_binding_converts_as_pybind11_does(loaders):
+    check_bindings(loaders.load_inline("bindings", BINDINGS))
+    # The light header has no torch::tensor, so this one is bound by pybind11 itself.
+    check_bindings(loaders.load_inline("bindings", BINDINGS + "auto t = torch::tensor({1});"))
+    assert [result.reason for result in loaders.results] == [
+        "main.cpp: light headers",
+        "main.cpp: precompiled headers, as it uses torch::tensor",
+    ]
+
+
+def test_one_name_can_serve_two_extensions(loaders):
+    source = "int f() {{ return {}; }}"
+    first, second = (loaders.load_inline("m", source.format(n), functions="f") for n in (1, 2))
+    assert (first.f(), second.f()) == (1, 2)
+    assert extensions.loaded[-2:] == [first, second]
+
+
+def test_a_library_of_operators_needs_no_module(loaders):
+    source = """at::Tensor f(const at::Tensor& x) { return x + 1; }
+    TORCH_LIBRARY(kbench_test, m) { m.def("f(Tensor x) -> Tensor"); m.impl("f", &f); }"""
+    loaders.load_inline("operators", source, is_python_module=False)
+    assert torch.ops.kbench_test.f(torch.ones(1)).item() == 2
+    assert loaders.results[0].reason == "main.cpp: light headers"
+
+
+def test_load_takes_the_solutions_headers_along_wherever_they_lie(loaders, tmp_path):
+    for root in (tmp_path / "a", tmp_path / "b"):
+        (root / "include").mkdir(parents=True)
+        (root / "include/far.h").write_text("#pragma once\nconstexpr int far = 40;")
+        (root / "near.h").write_text("#pragma once\n#include <far.h>\nint near();")
+        (root / "near.cpp").write_text('#include "near.h"\nint near() { return far + TWO; }')
+        (root / "bind.cpp").write_text(
+            '#include <torch/extension.h>\n#include "near.h"\n#include <far.h>\n'
+            'PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("near", &near); }'
+        )
+        sources, folders = [root / "bind.cpp", root / "near.cpp"], [str(root / "include")]
+        module = loaders.load("files", sources, ["-O3 -DTWO=2"], extra_include_paths=folders)
+        assert module.near() == 42
+    assert loaders.results[1].cached and loaders.results[1].path == "fast"
+
+
+def test_a_request_is_what_was_predicted_and_compile_only_gives_a_placeholder(loaders):
+    source = "m = load_inline('m', 'int f();', 'int f() {}', functions=['f'], extra_cflags=[''])"
+    requests = []
+    extensions.install(requests.append)
+    scope = {"load_inline": loaders.load_inline}
+    exec(source, scope)
+    assert [BuildSpec.from_json(data) for data in requests] == predict(source)
+    with pytest.raises(RuntimeError, match="not loaded"):
+        scope["m"].f()
+
+
+def test_the_signatures_are_torchs():
+    pairs = {cpp_extension.load_inline: inline_spec, cpp_extension.load: extensions._files_spec}
+    for theirs, ours in pairs.items():
+        a, b = (inspect.signature(f).parameters.values() for f in (theirs, ours))
+        assert [(p.name, p.default) for p in a] == [(p.name, p.default) for p in b]
