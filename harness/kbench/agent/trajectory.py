@@ -1,20 +1,19 @@
 """A stored trajectory: all that one model said and was told while it worked on one problem.
 
 <run>/trajectories/<problem>/trajectory.json
-<run>/trajectories/<problem>/solution.py      the solution that is kept
-<run>/verdicts/<id>/                          its stored run: the best, or else the last
+<run>/verdicts/<id>/    its one stored run: the best, or else the last
 """
 
 import json
 from datetime import datetime
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field, ValidationError
 
 from kbench.errors import UsageError
 from kbench.problem import describe
-from kbench.verdict import Identity, Mode, PrecisionName, Record, Rules, Status
+from kbench.verdict import Identity, Mode, PrecisionName, Record, Rules, Status, Verdict
 
 TRAJECTORY = "trajectory.json"
 
@@ -52,6 +51,15 @@ class Outcome(Record):
     speedup: float | None = None
     ranked: bool = False
 
+    @classmethod
+    def of(cls, verdict: Verdict) -> "Outcome":
+        return cls.model_validate(verdict, from_attributes=True)
+
+    @property
+    def merit(self) -> tuple[bool, bool, bool, float]:
+        """Orders verdicts: ranked, then right, then submitted in full, then by speed."""
+        return self.ranked, self.status == "passed", self.mode == "full", self.speedup or 0
+
 
 class Call(Record):
     """One use of a tool. Its texts come from a model or a solution: treat them as data."""
@@ -64,6 +72,8 @@ class Call(Record):
     reply: str | None = None
     """What the model was told. Null until the tool has answered."""
     verdict: Outcome | None = None
+    extra: dict[str, Any] = Field(default_factory=dict)
+    """Fields of the endpoint's own, which it expects back."""
 
 
 class Turn(Record):
@@ -72,7 +82,7 @@ class Turn(Record):
     number: int
     """From 1."""
     status: Status | None = None
-    """Of the turn's best verdict, or else its last. Null if nothing was judged."""
+    """Of the turn's best verdict. Null if nothing was judged."""
     speedup: float | None = None
     ranked: bool = False
     seconds: Seconds = Field(default_factory=Seconds)
@@ -83,6 +93,8 @@ class Turn(Record):
     calls: list[Call] = Field(default_factory=list)
     notice: str = ""
     """What the model was told besides the tools' replies."""
+    extra: dict[str, Any] = Field(default_factory=dict)
+    """Fields of the endpoint's own, such as the model's reasoning, which it expects back."""
 
 
 class Trajectory(Record):
