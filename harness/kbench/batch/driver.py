@@ -29,6 +29,8 @@ class Tally:
     statuses: Counter[str] = field(default_factory=Counter)
     """Of this call's verdicts."""
     skipped: list[Skipped] = field(default_factory=list)
+    retries: int = 0
+    """Evaluations begun again because their judge or node was lost."""
     seconds: float = 0.0
 
     @property
@@ -61,7 +63,7 @@ def run(
         tally.kept = len(found) - len(waiting)
         watch(tally, None)
         try:
-            for outcome, source in _judge(waiting, options, pool):
+            for outcome, source in _judge(waiting, options, pool, tally):
                 if isinstance(outcome, Skipped):
                     tally.skipped.append(outcome)
                     listed[outcome.problem, outcome.name].fault = str(outcome.error)
@@ -137,7 +139,7 @@ def _outdated(sample: samples.Sample, job: Job) -> bool:
 
 
 def _judge(
-    waiting: Sequence[Job | Skipped], options: Options, pool: Pool
+    waiting: Sequence[Job | Skipped], options: Options, pool: Pool, tally: Tally
 ) -> Iterator[tuple[Verdict | Skipped, str]]:
     """Each outcome as it comes, with the source that was judged."""
     yield from ((item, "") for item in waiting if isinstance(item, Skipped))
@@ -165,6 +167,7 @@ def _judge(
                 fault = HarnessError(f"kbench failed: {fault!r}")
             if isinstance(fault, HarnessError) and tries < MOST_TRIES:
                 queue.append((job, tries + 1))
+                tally.retries += 1
             else:
                 yield Skipped(job.name, job.problem.name, fault), ""
 

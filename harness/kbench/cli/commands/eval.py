@@ -173,6 +173,7 @@ def _conclude(tally: "Tally", folder: Path, as_json: bool) -> None:
             "kept": tally.kept,
             "statuses": tally.statuses,
             "not_judged": faults,
+            "retries": tally.retries,
             "seconds": tally.seconds,
             "verdicts_per_minute": tally.per_minute,
         }
@@ -182,6 +183,8 @@ def _conclude(tally: "Tally", folder: Path, as_json: bool) -> None:
         counts = ", ".join(f"{count} {status}" for status, count in tally.statuses.most_common())
         print(f"Judged {judged} in {tally.seconds:.1f} s: {counts}.")
         print(f"{tally.per_minute:.1f} verdicts per minute.")
+    if tally.retries:
+        print(f"Begun again after a judge or a node was lost: {tally.retries}.")
     if tally.kept:
         print(f"Kept {tally.kept} from before.")
     if tally.skipped:

@@ -1,0 +1,125 @@
+"""The bookkeeping of a batch, over a pool that answers as each source tells it to."""
+
+import hashlib
+import json
+from concurrent.futures import Future
+from pathlib import Path
+
+import pytest
+from batch import support
+from kbench import errors, store
+from kbench.batch import driver, exports, samples, sources
+from kbench.batch.folder import RunFolder
+from kbench.request import Options
+from kbench.verdict import Identity
+
+pytestmark = pytest.mark.usefixtures("checkout")
+RUN = Path("run")
+
+
+class ScriptedPool:
+    device = "cuda"
+
+    def __init__(self):
+        self.asked = []
+
+    def has_room(self):
+        return True
+
+    def submit(self, request):
+        self.asked.append(request.source)
+        future = Future()
+        if request.source == "lost once" and self.asked.count(request.source) == 1:
+            future.set_exception(errors.HarnessError("lost"))
+        elif hasattr(errors, request.source):
+            future.set_exception(getattr(errors, request.source)("a fault"))
+        else:
+            made = support.verdict("", "", None if request.source == "wrong" else 2.0)
+            digest = hashlib.sha256(request.source.encode()).hexdigest()
+            made.problem = Identity(name=request.problem.name, sha256=request.problem.sha256)
+            made.solution = Identity(name=request.name, sha256=digest)
+            future.set_result(made)
+        return future
+
+
+def judge(source=RUN, again=False, **options):
+    pool = ScriptedPool()
+    tally = driver.run(sources.find(source), RunFolder(RUN), Options(**options), pool, again=again)
+    return tally, pool.asked
+
+
+def written(name):
+    return json.loads((RUN / name).read_text())
+
+
+def test_only_what_changed_is_judged_again(checkout):
+    for problem in (1, 2, 3, 19):
+        support.sample(RUN, problem, 0, f"answer {problem}")
+    judge()
+    assert judge()[1] == []
+    support.sample(RUN, 1, 0, "wrong")
+    support.write(checkout / "KernelBench/level1/2_Two.py", support.problem("x"))
+    third = next(v for v in support.verdicts(RUN) if v.problem.name == "level1/3")
+    (RUN / "verdicts" / third.id / store.VERDICT).write_text("{")
+    tally, asked = judge()
+    assert (tally.kept, asked) == (1, ["wrong", "answer 2", "answer 3"])
+    assert len(support.verdicts(RUN)) == 4
+    assert len(store.find(RUN / "verdicts/.superseded")) == 3
+    assert written(exports.RESULTS)["1"][0]["correctness"] is False
+
+
+def test_a_fault_is_no_verdict_and_stops_nothing():
+    for number, source in enumerate(["ProblemError", "HarnessError", "lost once", "right"]):
+        support.sample(RUN, 1, number, source)
+    (RUN / "level_1_problem_1_sample_4_kernel.py").symlink_to("nowhere")
+    tally, asked = judge()
+    assert (asked.count("ProblemError"), asked.count("HarnessError")) == (1, driver.MOST_TRIES)
+    assert (tally.statuses, len(tally.skipped)) == ({"passed": 2}, 3)
+    assert [entry["sample_id"] for entry in written(exports.RESULTS)["1"]] == [2, 3]
+    assert "No such file" in samples.load(RunFolder(RUN)).not_judged[-1].fault
+    assert set(judge()[1]) == {"ProblemError", "HarnessError"}
+
+
+def test_a_solution_keeps_its_sample_id_whatever_comes_or_fails():
+    support.write(Path("tree/level1/1/b/solution.py"), "ProblemError")
+    support.write(Path("tree/level1/1/c/solution.py"), "right")
+    judge(Path("tree"))
+    support.write(Path("tree/level1/1/a/solution.py"), "right")
+    judge(Path("tree"))
+    assert {s.name: s.number for s in samples.load(RunFolder(RUN)).samples} == {"c": 1, "a": 2}
+
+
+def test_options_are_not_mixed_within_a_run():
+    support.sample(RUN, 1, 0, "right")
+    judge()
+    with pytest.raises(errors.UsageError, match="precision native, not fp16"):
+        judge(precision="fp16")
+    assert judge(timeout=5)[1] == []
+    assert judge(precision="fp16", again=True)[1] == ["right"]
+    assert len(support.verdicts(RUN)) == 1
+
+
+def test_two_batches_do_not_share_a_folder():
+    support.sample(RUN, 1, 0, "right")
+    with RunFolder(RUN).owned(), pytest.raises(errors.UsageError, match="Another"):
+        judge()
+
+
+def test_kernelbenchs_own_results_are_kept():
+    theirs = json.dumps({"1": [{"sample_id": 0, "correctness": True, "metadata": {}}]})
+    support.sample(RUN, 1, 0, "right")
+    support.write(RUN / exports.RESULTS, theirs)
+    judge()
+    judge()
+    assert [path.name for path in RUN.glob("*before*")] == [exports.EARLIER_RESULTS]
+    assert (RUN / exports.EARLIER_RESULTS).read_text() == theirs
+
+
+def test_a_second_level_moves_the_results_into_a_folder_each():
+    support.sample(RUN, 1, 0, "right")
+    judge()
+    support.sample(RUN, 1, 0, "wrong", level=2)
+    judge()
+    assert not (RUN / exports.RESULTS).exists()
+    found = [written(f"level{n}/{exports.RESULTS}")["1"][0]["correctness"] for n in (1, 2)]
+    assert found == [True, False]
