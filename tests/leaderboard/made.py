@@ -4,7 +4,9 @@ import hashlib
 import itertools
 import json
 import random
+import subprocess
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 from kbench import store
 from kbench.agent.trajectory import Outcome, Trajectory, Turn
@@ -98,3 +100,14 @@ def save_trajectory(run, speedups, *, model="model", problem="p"):
     file = run / "trajectories" / kept.id / "trajectory.json"
     store.write_atomically(file, told.model_dump_json())
     return file
+
+
+def write(path, content):
+    store.write_atomically(Path(path), content)
+
+
+def commit():
+    """Commit all of the present folder."""
+    subprocess.run(["git", "add", "."], check=True)
+    author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    subprocess.run(["git", *author, "commit", "-qm", "test"], check=True)

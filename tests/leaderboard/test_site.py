@@ -29,7 +29,7 @@ def site(tmp_path_factory):
     made.save(runs, "torch", 10, problem="sorted", ranked=False, unranked_reason="it has no kernel")
     made.save(runs, "wrong", problem="sorted", status="incorrect", summary="Half is wrong.")
     for number, time in enumerate((30, 60, 110, 150)):
-        made.save(runs / "batch" / "verdicts", "sample_0", time, problem=f"level1/{number}")
+        made.save(runs / "batch" / "verdicts", "sample_0", time, problem=f"task{number}")
     made.save_trajectory(runs / "agent", [None, 0.8, 1.6, None, 1.2, 2.4])
     for words in made.HOSTILE:
         made.save_hostile(runs, words)
@@ -94,7 +94,7 @@ def test_filtering(page):
 
 def test_runs_and_agents_are_plotted(page):
     row = page.locator(".curves tr", has_text="batch").locator("td").all_inner_texts()
-    assert row[1:8] == ["4", "100%", "100%", "75%", "50%", "50%", "25%"]
+    assert row[1:8] == ["4 of 4", "100%", "100%", "75%", "50%", "50%", "25%"]
     attempt = page.locator(".attempt", has_text="2.40×")
     heights = [dot.bounding_box()["y"] for dot in attempt.locator(".dot").all()]
     assert sorted(range(4), key=lambda turn: -heights[turn]) == [0, 2, 1, 3]

@@ -9,6 +9,7 @@ from kbench.errors import UsageError
 from kbench.leaderboard import schema, tree
 from kbench.leaderboard.entries import label
 from kbench.leaderboard.judging import Judge, Result, version_of
+from kbench.leaderboard.ranking import hash_suffix
 from kbench.leaderboard.schema import Entry, NotJudged
 from kbench.leaderboard.tree import Solution
 
@@ -25,12 +26,14 @@ class Base(Protocol):
     def result(self, key: Key) -> Result: ...
 
 
-def open_base(place: str, folder: Path, judge: Judge) -> Base:
+def open_base(place: str, folder: Path, judge: Judge, out: Path) -> Base:
     """`folder` is where a git revision keeps its solutions."""
-    if os.path.isfile(Path(place, schema.FILE)):
-        return _Recorded(Path(place, schema.FILE), judge)
-    if os.path.isfile(place) or place.endswith(".json"):
-        return _Recorded(Path(place), judge)
+    file = Path(place, schema.FILE) if os.path.isdir(place) else Path(place)
+    if os.path.isfile(file) or place.endswith(".json"):
+        if file.resolve() == (out / schema.FILE).resolve():
+            # A slower result would become the base, and pass at the second try.
+            raise UsageError(f"This run would replace its base, {file}. Pass another --out.")
+        return _Recorded(file, judge)
     found = tree.read(place, folder)
     if os.path.isdir(place) and not found.solutions:
         raise UsageError(f"The base {place} holds no <problem>/<name>/solution.py.")
@@ -58,9 +61,10 @@ class _Recorded:
         self.solutions: dict[Key, dict[str, Entry]] = {}
         for board in schema.load(file).boards:
             c = board.contest
-            for entry in board.entries:
+            for entry in sorted(board.entries, key=lambda entry: entry.created.timestamp()):
                 if (c.device, c.card, c.precision, c.rules) == wanted and not entry.run:
-                    self.solutions.setdefault((c.problem, entry.name), {})[c.version] = entry
+                    name = entry.name.removesuffix(hash_suffix(entry))
+                    self.solutions.setdefault((c.problem, name), {})[c.version] = entry
         if not self.solutions:
             raise UsageError(
                 f"{file} has no solution judged on {judge.card.name} at precision "

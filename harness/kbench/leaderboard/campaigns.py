@@ -1,44 +1,60 @@
 """What batch and agent runs add to the boards: `fast_p`, and speedup by turn."""
 
-import re
+import dataclasses
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from kbench.agent import trajectory
-from kbench.batch import metrics
+from kbench.batch import report, samples
+from kbench.batch.folder import RunFolder
 from kbench.errors import UsageError
 from kbench.leaderboard.entries import conditions_of, label
-from kbench.leaderboard.schema import Attempt, Conditions, Curve, Entry, Step
+from kbench.leaderboard.schema import Attempt, Conditions, Curve, Step
 from kbench.leaderboard.stored import Stored, run_name
 from kbench.problem import describe
 
-_SAMPLE = re.compile(r"sample_(\d{1,9})")
+_TRAJECTORIES = "trajectories"
 
 
-def curves(runs: list[Stored]) -> list[Curve]:
-    """One for each run and card, over the first sample of each problem that it has judged."""
-    firsts: dict[tuple[str, Conditions], dict[tuple[str, str], Entry]] = defaultdict(dict)
+def curves(runs: list[Stored]) -> tuple[list[Curve], list[str]]:
+    """One for each batch run, level and card, and a line on each run that cannot be read."""
+    batches: dict[Path, dict[Path, Stored]] = defaultdict(dict)
     for run in runs:
         if run.entry.run:
-            problems = firsts[run.entry.run, conditions_of(run.contest)]
-            problem = (run.contest.problem, run.contest.version)
-            if problem not in problems or _order(run.entry) <= _order(problems[problem]):
-                problems[problem] = run.entry
-    found = []
-    for (name, conditions), problems in sorted(firsts.items(), key=lambda item: item[0][0]):
-        speedups = [entry.speedup if entry.ranked else None for entry in problems.values()]
-        found.append(
-            Curve(
-                run=name,
-                conditions=conditions,
-                speedups=speedups,
-                fast_p={f"{p:g}": metrics.fast_p(speedups, p) for p in metrics.THRESHOLDS},
-                geometric_mean=metrics.geometric_mean(speedups),
-            )
-        )
-    return found
+            batches[run.folder.parent.parent][run.folder] = run
+    found: list[Curve] = []
+    skipped = []
+    for folder in sorted(batches):
+        try:
+            if not (folder / _TRAJECTORIES).is_dir():
+                found += _of_batch(samples.load(RunFolder(folder)), batches[folder])
+        except UsageError as error:
+            skipped.append(label(str(error), 1000))
+    return found, skipped
+
+
+def _of_batch(batch: samples.Run, runs: dict[Path, Stored]) -> Iterator[Curve]:
+    """The figures of `kbench report`, but apart for each card, precision and set of rules."""
+    parts: dict[tuple[str, Conditions], list[samples.Sample]] = defaultdict(list)
+    for sample in batch.samples:
+        if run := runs.get(sample.path):
+            parts[run.entry.run, conditions_of(run.contest)].append(sample)
+    for (name, conditions), part in parts.items():
+        for level in report.build(dataclasses.replace(batch, samples=part)).levels:
+            if level.ranked and level.ranked.fast_p and level.answered:
+                firsts = [s for s in part if s.level == level.level and s.number == 0 and s.ranked]
+                yield Curve(
+                    run=name if level.level == samples.OTHER else f"{name} ({level.level})",
+                    conditions=conditions,
+                    problems=level.problems,
+                    answered=level.answered,
+                    speedups=sorted(s.speedup for s in firsts if s.speedup),
+                    fast_p={f"{float(p):g}": share for p, share in level.ranked.fast_p.items()},
+                    geometric_mean=level.ranked.geometric_mean or None,
+                )
 
 
 def attempts(runs: list[Stored], root: Path) -> tuple[list[Attempt], list[str]]:
@@ -57,7 +73,7 @@ def attempts(runs: list[Stored], root: Path) -> tuple[list[Attempt], list[str]]:
         except ValidationError as error:
             skipped.append(label(f"{file} is damaged: {describe(error)}.", 1000))
         else:
-            homes = (folder.parent for folder in file.parents if folder.name == "trajectories")
+            homes = (folder.parent for folder in file.parents if folder.name == _TRAJECTORIES)
             name = run_name(next(homes, file.parent), root)
             kept = by_id.get((name, told.kept.id)) if told.kept else None
             attempt = Attempt(
@@ -67,8 +83,3 @@ def attempts(runs: list[Stored], root: Path) -> tuple[list[Attempt], list[str]]:
                 attempt.card, attempt.page = kept.contest.card, kept.entry.page
             found.append(attempt)
     return found, skipped
-
-
-def _order(entry: Entry) -> tuple[int, str]:
-    sample = _SAMPLE.search(entry.name)
-    return int(sample[1]) if sample else 0, entry.name

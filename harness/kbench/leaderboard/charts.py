@@ -65,14 +65,13 @@ def logarithmic(title: str, values: list[float]) -> Axis:
 
 
 def fast_p(curves: list[Curve]) -> Chart:
-    passed = [sorted(filter(None, curve.speedups)) for curve in curves]
-    reach = max([2.0, *(speedups[-1] for speedups in passed if speedups)])
+    reach = max([2.0, *(curve.speedups[-1] for curve in curves if curve.speedups)])
     x = linear("p, the speedup to beat", min(reach, _LARGEST_P), "×")
     series = []
-    for curve, speedups in zip(curves, passed, strict=True):
+    for curve in curves:
         grid = [x.high * step / _STEPS_OF_P for step in range(_STEPS_OF_P + 1)]
-        above = [len(speedups) - bisect.bisect_right(speedups, p) for p in grid]
-        line = [(p, 100 * n / len(curve.speedups)) for p, n in zip(grid, above, strict=True)]
+        above = [len(curve.speedups) - bisect.bisect_right(curve.speedups, p) for p in grid]
+        line = [(p, 100 * n / curve.problems) for p, n in zip(grid, above, strict=True)]
         series.append(Series(curve.run, line))
     return Chart(x, linear("problems solved faster than p", 100, "%"), series)
 

@@ -3,18 +3,15 @@
 from kbench.leaderboard.schema import Conditions, Contest, Interval
 
 
-def duration(microseconds: float | None) -> str:
-    if microseconds is None:
-        return "-"
-    return f"{microseconds:.1f} µs" if microseconds < 1000 else f"{microseconds / 1000:.2f} ms"
-
-
 def times(ratio: float | None) -> str:
     return "-" if ratio is None else f"{_number(ratio)}×"
 
 
 def interval(ends: Interval | None) -> str:
-    return "-" if ends is None else f"{_number(ends[0])} to {_number(ends[1])}"
+    if ends is None:
+        return "-"
+    low, high = map(_number, ends)
+    return f"{low} to {high}" if low != high else f"{ends[0]:.4g} to {ends[1]:.4g}"
 
 
 def conditions(of: Conditions) -> list[str]:
@@ -28,4 +25,4 @@ def conditions(of: Conditions) -> list[str]:
 
 
 def _number(value: float) -> str:
-    return f"{value:.2g}" if value < 0.1 else f"{value:.2f}" if value < 100 else f"{value:.1f}"
+    return f"{value:#.2g}" if value < 0.1 else f"{value:.2f}" if value < 100 else f"{value:.1f}"

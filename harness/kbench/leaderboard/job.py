@@ -42,7 +42,7 @@ def from_tree(
         nothing = f"There is no <problem>/<name>/solution.py in {place}."
         raise UsageError(" ".join([nothing, *head.skipped[:3]]))
     folder = Path(place) if os.path.isdir(place) else tree.FOLDER
-    base = open_base(against, folder, judge) if against is not None else None
+    base = open_base(against, folder, judge, out) if against is not None else None
 
     earlier, skipped = stored.read_all(judge.runs)
     current = _of_tree(earlier, head)
@@ -105,10 +105,11 @@ def _changes(
 
 def _rank(shown: list[Stored], runs: Path, skipped: list[str]) -> Leaderboard:
     attempts, damaged = campaigns.attempts(shown, runs)
+    curves, unread = campaigns.curves(shown)
     return Leaderboard(
         created=datetime.now(UTC),
         boards=ranking.boards(shown),
-        curves=campaigns.curves(shown),
+        curves=curves,
         attempts=attempts,
-        skipped=skipped + damaged,
+        skipped=skipped + damaged + unread,
     )

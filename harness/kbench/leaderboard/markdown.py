@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from kbench import text
 from kbench.leaderboard import figures
 from kbench.leaderboard.ranking import places
 from kbench.leaderboard.schema import Board, Gate, Leaderboard
@@ -41,7 +42,7 @@ def _lines(board: Leaderboard) -> Iterator[str]:
     if board.curves:
         columns = ["run", "on", "problems", *(f"fast_{p}" for p in board.curves[0].fast_p)]
         rows = [
-            [code(c.run), code(", ".join(figures.conditions(c.conditions))), str(len(c.speedups))]
+            [code(c.run), code(", ".join(figures.conditions(c.conditions))), str(c.problems)]
             + [f"{share:.0%}" for share in c.fast_p.values()]
             for c in board.curves
         ]
@@ -75,7 +76,7 @@ def _board(board: Board) -> Iterator[str]:
             code(f"{e.run}/{e.name}" if e.run else e.name),
             f"**{figures.times(e.speedup)}**" if e.ranked else figures.times(e.speedup),
             figures.interval(e.interval),
-            figures.duration(e.time_us),
+            text.duration(e.time_us),
             figures.times(e.over_floor),
             "" if e.ranked else f"{e.status}, unranked: {code(e.reason or '')}",
         ]

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
+from kbench.datasets import natural
 from kbench.leaderboard.schema import Board, Contest, Entry
 from kbench.leaderboard.stored import Stored
 
@@ -16,7 +17,11 @@ def boards(runs: list[Stored]) -> list[Board]:
         if not run.reached_problem:
             contest = flagged.get(_without_flags(contest), contest)
         newest[contest][entry.run, entry.name, entry.sha256] = entry
-    order = sorted(newest, key=lambda c: (c.device == "cpu", c.card, c.problem, c.precision))
+    # A batch brings hundreds of boards, so those that hold nothing else come last.
+    of_runs = {contest for contest, keys in newest.items() if all(name for name, _, _ in keys)}
+    order = sorted(
+        newest, key=lambda c: (c in of_runs, c.device == "cpu", c.card, natural(c.problem))
+    )
     return [Board(contest=c, entries=rank(_told_apart(list(newest[c].values())))) for c in order]
 
 
@@ -40,6 +45,10 @@ def places(entries: list[Entry]) -> list[str]:
     return [f"{'=' * (sharing[e.rank] > 1)}{e.rank}" if e.rank else "–" for e in entries]
 
 
+def hash_suffix(entry: Entry) -> str:
+    return f"@{entry.sha256[:7]}"
+
+
 def _without_flags(contest: Contest) -> Contest:
     return contest.model_copy(update={"matmul_tf32": False, "cudnn_tf32": False})
 
@@ -48,6 +57,6 @@ def _told_apart(entries: list[Entry]) -> list[Entry]:
     """Different sources under one name get the start of their hash."""
     count = Counter((entry.run, entry.name) for entry in entries)
     return [
-        e.model_copy(update={"name": f"{e.name}@{e.sha256[:7]}"}) if count[e.run, e.name] > 1 else e
+        e.model_copy(update={"name": e.name + hash_suffix(e)}) if count[e.run, e.name] > 1 else e
         for e in entries
     ]

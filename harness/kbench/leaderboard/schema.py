@@ -72,14 +72,17 @@ class Board(Record):
 
 
 class Curve(Record):
-    """`fast_p` of one batch run."""
+    """`fast_p` of one level of a batch run."""
 
     run: str
     conditions: Conditions
-    speedups: list[float | None]
-    """One for each problem; null where its first sample has no ranked verdict."""
+    problems: int
+    """What `fast_p` divides by."""
+    answered: int
+    speedups: list[float]
+    """Of the problems whose sample 0 is ranked, in ascending order."""
     fast_p: dict[str, float]
-    geometric_mean: float
+    geometric_mean: float | None
 
 
 class Step(Record):

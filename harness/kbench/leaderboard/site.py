@@ -64,7 +64,7 @@ def _templates() -> jinja2.Environment:
     templates.globals |= {"charts": charts, "places": ranking.places}
     templates.filters |= {
         show.__name__: show
-        for show in (figures.duration, figures.times, figures.interval, figures.conditions)
+        for show in (text.duration, figures.times, figures.interval, figures.conditions)
     }
     return templates
 

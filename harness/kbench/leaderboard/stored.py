@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kbench import store
+from kbench.batch.folder import VERDICTS
 from kbench.errors import UsageError
 from kbench.leaderboard.entries import contest_of, entry_of, label
 from kbench.leaderboard.schema import Contest, Entry
 from kbench.source import MAX_SOURCE_BYTES
 from kbench.verdict import Machine, Verdict
-
-_COLLECTION = "verdicts"  # Batch and agent runs keep their stored runs in a folder of this name.
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ def summarise(verdict: Verdict, folder: Path, runs: Path) -> Stored:
         entry = entry_of(verdict)
     except UsageError as error:
         raise UsageError(f"{folder / store.VERDICT} is damaged: {error}.") from None
-    if folder.parent.name == _COLLECTION:
+    if folder.parent.name == VERDICTS:
         entry.run = run_name(folder.parent.parent, runs)
     # Named by its place, not by its id: an id is a stranger's text, and a copy has the same one.
     entry.page = f"verdicts/{hashlib.sha256(bytes(folder.relative_to(runs))).hexdigest()[:16]}.html"

@@ -94,7 +94,8 @@ def _file(path: Path) -> bytes:
 
 def _in_git(revision: str, folder: Path) -> Iterator[_File]:
     below = Path(os.path.relpath(folder))
-    command = ["git", "--literal-pathspecs", "ls-tree", "-rz", "--end-of-options", revision, below]
+    command = ["git", "--literal-pathspecs", "ls-tree", "-rz", "--end-of-options"]
+    command += [revision, str(below)]
     try:
         done = subprocess.run(command, capture_output=True, check=False)
     except FileNotFoundError:

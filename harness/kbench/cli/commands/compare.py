@@ -22,6 +22,7 @@ def compare(
     precision: shared.PrecisionOption = "native",
     timeout: shared.TimeoutOption = 120,
     sandbox: shared.SandboxOption = True,
+    dataset: shared.DatasetOption = None,
     as_json: shared.JsonOption = False,
 ) -> None:
     """Time two solutions in turn on one card. Exits with 1 if either does not pass."""
@@ -45,8 +46,8 @@ def compare(
 def _show(result: "Comparison") -> None:
     from rich.console import Console
 
+    from kbench import text
     from kbench.cli import view
-    from kbench.leaderboard import figures
 
     console, a, b = Console(), result.a, result.b
     names = {"a": f"A ({a.solution.name})", "b": f"B ({b.solution.name})"}
@@ -61,7 +62,7 @@ def _show(result: "Comparison") -> None:
     for left, right in zip(a.timings, b.timings, strict=True):
         times = [side.median_us for side in (left.reference, left.solution, right.solution)]
         rows.add_row(
-            view.plain(left.shape), *map(figures.duration, times), f"{times[2] / times[1]:.3f}"
+            view.plain(left.shape), *map(text.duration, times), f"{times[2] / times[1]:.3f}"
         )
     console.print(rows, "")
     for name, verdict in zip(names.values(), (a, b), strict=True):

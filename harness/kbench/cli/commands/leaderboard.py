@@ -43,6 +43,7 @@ def leaderboard(
     precision: shared.PrecisionOption = "native",
     timeout: shared.TimeoutOption = 120,
     sandbox: shared.SandboxOption = True,
+    dataset: shared.DatasetOption = None,
     as_json: shared.JsonOption = False,
     runs: shared.RunsOption = Path("runs"),
 ) -> None:
@@ -107,19 +108,24 @@ def _show(board: "Leaderboard", out: Path) -> None:
     for one in board.boards[:_MOST_BOARDS]:
         facts = ", ".join(figures.conditions(one.contest))
         console.print(plain(one.contest.problem, "bold") + plain(f" on {facts}", "dim"))
-        rows = table("rank", "solution", "speedup", "95% interval", "time", "over floor", "")
+        rows = table("rank", "solution", "speedup", "95% interval", "time", "over floor")
         for place, e in zip(ranking.places(one.entries), one.entries[:_MOST_ROWS], strict=False):
-            why = "" if e.ranked else text.shorten(f"{e.status}: {e.reason}", 100)
             rows.add_row(
                 place,
                 plain(e.name),
                 plain(figures.times(e.speedup), "bold" if e.ranked else "dim"),
                 figures.interval(e.interval),
-                figures.duration(e.time_us),
+                text.duration(e.time_us),
                 figures.times(e.over_floor),
-                plain(why, "yellow" if e.status == "passed" else "red"),
             )
-        console.print(rows, "")
+        console.print(rows)
+        for e in one.entries[:_MOST_ROWS]:
+            if not e.ranked:
+                state, colour = (
+                    ("unranked", "yellow") if e.status == "passed" else (e.status, "red")
+                )
+                console.print(plain(f"{state} {e.name}: {e.reason}", colour), soft_wrap=True)
+        console.print()
     if elsewhere := [f"{n.problem}/{n.name}" for n in board.not_judged if not n.exit_code]:
         console.print(plain(f"Not judged on this machine: {', '.join(elsewhere)}", "dim"))
     count = sum(len(one.entries) for one in board.boards)

@@ -1,0 +1,152 @@
+"""The commands and the workflow's targets, with the real judge on the CPU."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from leaderboard import made
+
+ROOT = Path(__file__).parents[2]
+KBENCH = [sys.executable, "-m", "kbench"]
+PROBLEM = """
+import torch
+class Model(torch.nn.Module):
+    def forward(self, x):
+        return 2 * x
+def get_inputs():
+    return [torch.randn(64)]
+def get_init_inputs():
+    return []
+"""
+RIGHT = """
+import time, torch
+class ModelNew(torch.nn.Module):
+    def forward(self, x):
+        return x + x
+"""
+WRONG = RIGHT.replace("x + x", "x + 1")
+SLOW = RIGHT.replace("return", "time.sleep(0.03); return")
+FILE = "solutions/double/mine/solution.py"
+
+
+@pytest.fixture(autouse=True)
+def checkout(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("KBENCH_RUNS", raising=False)
+    made.write("problems/double.py", PROBLEM)
+    made.write(FILE, RIGHT)
+
+
+def kbench(*arguments):
+    return subprocess.run([*KBENCH, *arguments, "--device", "cpu"], capture_output=True, text=True)
+
+
+def leaderboard(*arguments, code=0):
+    done = kbench("leaderboard", *arguments)
+    assert done.returncode == code, done.stdout + done.stderr
+    return json.loads(Path("site/leaderboard.json").read_text()), done
+
+
+def ids(board):
+    return {entry["name"]: entry["id"] for one in board["boards"] for entry in one["entries"]}
+
+
+def test_only_what_is_new_or_changed_is_judged():
+    made.write("solutions/double/other/solution.py", "no Python")
+    made.write("solutions/double/marked/solution.py", "# device: cuda\n" + RIGHT)
+    first, done = leaderboard()
+    assert "invalid other: Syntax error" in done.stdout
+    assert [(n["name"], n["exit_code"]) for n in first["not_judged"]] == [("marked", 0)]
+
+    made.write("solutions/double/other/solution.py", "still no Python")
+    second = ids(leaderboard()[0])
+    assert second["mine"] == ids(first)["mine"] and second["other"] != ids(first)["other"]
+
+    shutil.rmtree("solutions/double/mine")
+    made.write("problems/double.py", PROBLEM + "# A new version.\n")
+    third = ids(leaderboard()[0])
+    assert list(third) == ["other"] and third["other"] != second["other"]
+
+
+def test_a_fault_is_not_booked_against_a_solution_and_costs_no_other():
+    made.write(FILE, "no Python")
+    made.write("solutions/duoble/typo/solution.py", RIGHT)
+    board, done = leaderboard(code=2)
+    assert list(ids(board)) == ["mine"] and "Did you mean double?" in done.stderr
+
+
+def test_the_gate_against_an_earlier_leaderboard():
+    leaderboard()
+    assert "would replace its base" in kbench("leaderboard", "--against", "site").stderr
+    shutil.copy("site/leaderboard.json", "base.json")
+    made.write(FILE, WRONG)
+    _, done = leaderboard("--against", "base.json", code=1)
+    assert "broken double/mine: incorrect" in done.stdout
+
+    base = json.loads(Path("base.json").read_text())
+    base["boards"][0]["contest"]["card"] = "another card"
+    made.write("base.json", json.dumps(base))
+    assert "has no solution judged on" in leaderboard("--against", "base.json", code=2)[1].stderr
+
+
+def test_a_pull_request_supplies_only_its_solutions():
+    subprocess.run(["git", "init", "-q", "-b", "main"], check=True)
+    made.write("solutions/double/untouched/solution.py", "no Python")
+    made.commit()
+    subprocess.run(["git", "switch", "-qc", "change"], check=True)
+    made.write(FILE, WRONG)
+    made.write("problems/double.py", PROBLEM.replace("2 * x", "x + 1"))  # It would make it right.
+    made.save(Path("runs"), "mine", problem="double", source=WRONG)
+    made.commit()
+    subprocess.run(["git", "switch", "-q", "main"], check=True)
+
+    settings = [f"KBENCH={' '.join(KBENCH)}", "FLAGS=--device cpu", "CHANGE=change"]
+    make = ["make", "-f", ROOT / "Makefile", "-o", ".venv/installed", "pull-request", *settings]
+    done = subprocess.run(make, capture_output=True, text=True)
+    assert done.returncode and "The gate failed" in done.stdout, done.stderr
+    changes = json.loads(Path("site/leaderboard.json").read_text())["gate"]["changes"]
+    assert [(c["name"], c["outcome"]) for c in changes] == [
+        ("mine", "broken"),
+        ("untouched", "unchanged"),
+    ]
+    assert '<failure message="broken: incorrect' in Path("site/junit.xml").read_text()
+    assert Path(FILE).read_text() == RIGHT
+
+
+def test_the_jobs_that_judge_hold_no_secret_and_check_out_no_pull_request():
+    text = (ROOT / ".github/workflows/leaderboard.yml").read_text()
+    judging = [job for job in yaml.safe_load(text)["jobs"].values() if "gpu" in job["runs-on"]]
+    assert len(judging) == 2 and "secrets." not in text
+    for job in judging:
+        assert job["permissions"] == {"contents": "read"}
+        (checkout,) = (s["with"] for s in job["steps"] if "checkout" in s.get("uses", ""))
+        assert checkout["persist-credentials"] is False and "ref" not in checkout
+
+
+def test_compare():
+    made.write("slow.py", SLOW)
+    made.write("wrong.py", WRONG)
+    done = kbench("compare", "slow.py", FILE, "-p", "double", "--rounds", "1")
+    assert done.returncode == 0 and "B (mine) is faster" in done.stdout
+    done = kbench("compare", FILE, "wrong.py", "-p", "double", "--json")
+    result = json.loads(done.stdout)
+    assert (done.returncode, result["faster"], result["b"]["status"]) == (1, None, "incorrect")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["leaderboard", "--stored"], "no full verdict under runs"),
+        (["leaderboard", "--stored", "--against", "HEAD"], "--stored judges nothing"),
+        (["leaderboard", "problems"], "There is no <problem>/<name>/solution.py"),
+        (["leaderboard", "--timeout", "0"], "Bad option: timeout"),
+        (["compare", FILE, str(ROOT / "solutions/add_rmsnorm/cpu")], "solutions of one problem"),
+    ],
+)
+def test_bad_usage_is_named(arguments, cause):
+    done = kbench(*arguments)
+    assert done.returncode == 2 and cause in done.stderr
