@@ -17,6 +17,7 @@ import tempfile
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 from kbench import build, cards, launcher, sandbox
 from kbench.paths import runtime_dir
@@ -31,12 +32,12 @@ def main(descriptor: int, address: str | None) -> None:
     sandbox.available_guards()
     asking = threading.Thread(target=lambda: (cards.gpus(), build.toolchain()))
     asking.start()
-    from kbench.judge import process, session
+    importlib.import_module("torch")
+    asking.join()
+    _preload()
+    from kbench.judge import process
     from kbench.runner.main import serve
 
-    asking.join()
-    session.versions()
-    _preload()
     gc.freeze()  # Else each fork's first collection would copy most of the heap.
 
     judges: dict[int, Path] = {}
@@ -80,18 +81,28 @@ def main(descriptor: int, address: str | None) -> None:
 
 
 def _preload() -> None:
-    """Import what most runners would, as long as it leaves CUDA alone."""
+    """Import all that a judge needs and most that a runner would, and leave CUDA alone."""
+    import torch
+
+    # torch's extension module asks this at import, and the real answer would start the driver.
+    with mock.patch.object(torch.cuda, "is_available", lambda: True):
+        importlib.import_module("torch.utils.cpp_extension")
+    from kbench.device import driver
+    from kbench.judge import session
     from kbench.request import Request
     from kbench.verdict import Verdict
 
+    session.versions()
     Request.model_rebuild()
     Verdict.model_rebuild()
-    for name in ("numpy.random", "torch.utils.cpp_extension", "torch.nn.functional"):
+    for name in ("numpy.random", "kbench.judge.process", "kbench.runner.main"):
         importlib.import_module(name)
     if cards.gpus():
         with contextlib.suppress(ImportError, AttributeError):
             importlib.import_module("triton.language")
             importlib.import_module("triton.runtime.cache").triton_key()  # Hashes all of Triton.
+        if driver.initialised():
+            raise SystemExit("An import started CUDA in the warm server, so it cannot fork.")
 
 
 def _same_user(connection: socket.socket) -> bool:

@@ -24,15 +24,17 @@ class CardRegion(Region):
         size = round_up(max(size, 1), driver.PAGE)
         handle = driver.create(size)
         descriptor = driver.export(handle)
-        driver.release(handle)
         region = cls(size)
-        region.map(descriptor, size)
+        region._append(handle, size)
         return region, descriptor
 
     def map(self, descriptor: int, size: int) -> None:
         if self.mapped + size > self.size:
             raise ValueError("more memory than was announced")
-        driver.map_descriptor(descriptor, self.address + self.mapped, size)
+        self._append(driver.receive(descriptor), size)
+
+    def _append(self, handle: int, size: int) -> None:
+        driver.map_and_release(handle, self.address + self.mapped, size)
         self._blocks.append((self.address + self.mapped, size))
         self.mapped += size
 

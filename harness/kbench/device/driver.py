@@ -7,7 +7,8 @@ import uuid
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 
 _PINNED, _POSIX_DESCRIPTOR, _ON_DEVICE, _READ_WRITE = 1, 1, 1, 3
-_OUT_OF_MEMORY, _EQUAL, _NON_BLOCKING, _MEMORY_BLOCK_ID = 2, 1, 1, 20
+_OUT_OF_MEMORY, _NOT_INITIALISED = 2, 3
+_EQUAL, _NON_BLOCKING, _MEMORY_BLOCK_ID = 1, 1, 20
 _CLOCK_RATE, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 13, 75, 76
 PAGE = 2 << 20  # The granularity of shareable memory.
 
@@ -83,14 +84,20 @@ def unreserve(address: int, size: int) -> None:
     call("cuMemAddressFree", c_uint64(address), c_size_t(size))
 
 
-def map_descriptor(descriptor: int, address: int, size: int) -> None:
-    """Map exported memory at a reserved address. It lives until every process has unmapped it."""
+def receive(descriptor: int) -> int:
+    """A handle on exported memory."""
     handle = c_uint64()
     call("cuMemImportFromShareableHandle", byref(handle), c_void_p(descriptor), _POSIX_DESCRIPTOR)
+    return handle.value
+
+
+def map_and_release(handle: int, address: int, size: int) -> None:
+    """Map memory at a reserved address. It then lives until every process has unmapped it."""
+    zero = c_uint64(0)
     try:
-        call("cuMemMap", c_uint64(address), c_size_t(size), c_size_t(0), handle, c_uint64(0))
+        call("cuMemMap", c_uint64(address), c_size_t(size), zero, c_uint64(handle), zero)
     finally:
-        release(handle.value)
+        release(handle)
     access = (c_int * 3)(_ON_DEVICE, 0, _READ_WRITE)
     call("cuMemSetAccess", c_uint64(address), c_size_t(size), access, c_size_t(1))
 
@@ -125,6 +132,11 @@ def write_flag(stream: int, address: int, value: int) -> None:
 def await_flag(stream: int, address: int, value: int) -> None:
     """Hold the stream's later work back until `address` holds `value`."""
     call("cuStreamWaitValue32_v2", c_void_p(stream), c_uint64(address), value, _EQUAL)
+
+
+def initialised() -> bool:
+    """Whether this process has started the driver, after which its forks cannot."""
+    return bool(library().cuDeviceGetCount(byref(c_int())) != _NOT_INITIALISED)
 
 
 def clock_hz() -> float:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from kbench import build, text
 from kbench.errors import MachineError
+from kbench.judge import headers
 from kbench.judge.failure import Failed, error
 from kbench.request import Options
 from kbench.verdict import Build, Feedback
@@ -91,16 +92,20 @@ class Builds:
             )
         key = (spec.identity, self.arch)
         if key not in self._started:
-            self._started[key] = self._pool.submit(
-                build.build,
-                spec,
-                arch=(self.arch or DEFAULT_ARCH) if spec.needs_cuda else None,
-                link=bool(self.arch) or not spec.needs_cuda,
-                stock=self._options.stock_build,
-                sandboxed=self._options.sandbox,
-                timeout=BUILD_LIMIT_S,
-            )
+            self._started[key] = self._pool.submit(self._build, spec, self.arch)
         return self._started[key]
+
+    def _build(self, spec: build.BuildSpec, arch: str | None) -> build.BuildResult:
+        if not self._options.stock_build:
+            headers.await_precompiled(sandboxed=self._options.sandbox)
+        return build.build(
+            spec,
+            arch=(arch or DEFAULT_ARCH) if spec.needs_cuda else None,
+            link=bool(arch) or not spec.needs_cuda,
+            stock=self._options.stock_build,
+            sandboxed=self._options.sandbox,
+            timeout=BUILD_LIMIT_S,
+        )
 
     def _record(self, spec: build.BuildSpec, result: build.BuildResult) -> None:
         self.records.append(

@@ -4,6 +4,7 @@ import base64
 import math
 import os
 import pickle
+import time
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +18,7 @@ from kbench.judge.compare import identical, raw
 from kbench.judge.inputs import Inputs
 from kbench.judge.peer import BrokeProtocol, Peer, TimedOut
 from kbench.judge.windows import Windows
+from kbench.wire import Message
 
 _POISON = -1  # All bits set. It lies between the inputs, so that reading past an end gives NaN.
 _FLAG_PATIENCE_S = 10  # The runner has said that it is done, so its flag is due at once.
@@ -40,6 +42,7 @@ class Side:
         self._arena: Region | None = None
         self._layouts: list[Layout] = []
         self._round = 0
+        peer.handlers["window"] = self._open_window
 
     def ask(self, op: str, descriptors: list[int] | None = None, **arguments: Any) -> Any:
         """The runner is stopped between messages, so that it cannot disturb the other side."""
@@ -80,6 +83,17 @@ class Side:
             self._arena.close()
         self._arena, self._layouts = None, []
 
+    def _open_window(self, message: Message) -> None:
+        self._await_flag(self.peer.budget)  # Mapping could block behind the judge's own wait.
+        self._windows.open(message)
+
+    def _await_flag(self, patience: float) -> None:
+        start = time.monotonic()
+        raised = self._clock.hold(min(patience, self.peer.budget))
+        self.peer.budget -= time.monotonic() - start
+        if not raised:
+            raise TimedOut(self.peer)
+
     def _arm(self, inputs: Inputs, poison: bool) -> Region:
         layouts, size = pack(inputs.tensors)
         if self._arena is None or self._arena.size < size:
@@ -111,8 +125,7 @@ class Side:
         self._clock.release(arena, flag)
         self.peer.post("go", flag=flag)
         reply = self.peer.collect(spin=self._clock.spin)
-        if not self._clock.hold(min(self.peer.budget, _FLAG_PATIENCE_S)):
-            raise TimedOut(self.peer)
+        self._await_flag(_FLAG_PATIENCE_S)
         try:
             leaves = form.read(reply.get("outputs"), like.outputs if like else None)
         except ValueError as error:

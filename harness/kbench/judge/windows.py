@@ -20,7 +20,6 @@ class Windows:
     def __init__(self, peer: Peer, device: str) -> None:
         self._peer, self._kind = peer, REGIONS[device]
         self._regions: dict[int, Region] = {}
-        peer.handlers["window"] = self._open
 
     @property
     def crowded(self) -> bool:
@@ -39,7 +38,7 @@ class Windows:
         while self._regions:
             self._regions.popitem()[1].close()
 
-    def _open(self, message: Message) -> None:
+    def open(self, message: Message) -> None:
         descriptors = self._peer.channel.take_descriptors()
         try:
             match message:

@@ -82,7 +82,7 @@ class Watch(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "")
         operands = [t for t in tree_leaves((args, kwargs)) if holds_weights(t)]
-        if not operands or name.endswith("_like") or name.startswith("new_"):
+        if not operands or _capturing() or name.endswith("_like") or name.startswith("new_"):
             return result
         in_place = _IN_PLACE.fullmatch(name)
         sources = operands[1:] if in_place else operands
@@ -100,7 +100,7 @@ class Watch(TorchFunctionMode):
 
     def _register(self, module: nn.Module, name: str, tensor: Any) -> None:
         with torch._C.DisableTorchFunction():
-            if not holds_weights(tensor) or id(tensor) in self._known:
+            if not holds_weights(tensor) or id(tensor) in self._known or _capturing():
                 return
             self._known.add(id(tensor))
             self.slots.append(Slot(tensor, derived=_key(tensor) in self._origins))
@@ -116,6 +116,11 @@ class Watch(TorchFunctionMode):
         slot = self.slots[index]
         slot.history.append(sample(slot.tensor))
         self._on_change(index, slot)
+
+
+def _capturing() -> bool:
+    """No value can be read while a CUDA graph is being captured."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def _key(tensor: torch.Tensor) -> int:

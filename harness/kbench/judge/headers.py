@@ -1,0 +1,30 @@
+"""Have the precompiled headers made when a build first needs them."""
+
+import subprocess
+import sys
+import time
+
+from kbench import launcher
+from kbench.build import prelude
+from kbench.build.machine import machine
+from kbench.paths import PACKAGE
+
+_POLL_S = 0.1
+
+
+def await_precompiled(*, sandboxed: bool) -> None:
+    """Waiting for the light header is quicker than one build without it.
+
+    Its maker is a process of its own, so the work is not lost when this evaluation ends.
+    """
+    host = machine()
+    if prelude.light(host) and prelude.full(host):
+        return
+    program = (
+        f"import sys; sys.path.append({str(PACKAGE.parent)!r}); from kbench import build; "
+        f"build.warm_up(None, {sandboxed})"
+    )
+    env = launcher.environment()
+    maker = subprocess.Popen([sys.executable, "-P", "-c", program], env=env, start_new_session=True)
+    while maker.poll() is None and not prelude.light(host):
+        time.sleep(_POLL_S)
