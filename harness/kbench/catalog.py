@@ -18,7 +18,7 @@ _MOST_LISTED = 12
 
 def registered() -> dict[str, Path]:
     """The bundled problems, and those under ./problems, by name."""
-    found = {}
+    found: dict[str, Path] = {}
     for folder in (bundled("problems"), Path("problems").absolute()):
         found |= {path.stem: path for path in sorted(folder.glob("[!_]*.py"))}
         found |= {path.parent.name: path.parent for path in sorted(folder.glob("*/model.py"))}

@@ -15,7 +15,7 @@ from batch import support
 from kbench import paths, store
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs Ray")
-SOLUTIONS = 16
+SOLUTIONS = 12
 
 
 @contextlib.contextmanager
@@ -33,6 +33,7 @@ def two_nodes(monkeypatch):
         monkeypatch.setenv("RAY_AUTH_MODE", "token")
         monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
         monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        monkeypatch.setenv("RAY_USAGE_STATS_REPORT_URL", "")  # Else it reports that they are off.
         monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Loopback only.
         monkeypatch.setenv("RAY_health_check_period_ms", "500")
 

@@ -103,13 +103,13 @@ class RayPool:
         for worker in self._workers.values():
             worker.running = [future for future in worker.running if not future.done()]
         free = [w for w in self._workers.values() if w.ready and len(w.running) < w.jobs]
-        worker = min(free, key=lambda w: len(w.running) / w.jobs, default=None)
-        if worker and (version := worker.greeting.result()) != kbench.__version__:
+        freest = min(free, key=lambda w: len(w.running) / w.jobs, default=None)
+        if freest and (version := freest.greeting.result()) != kbench.__version__:
             raise MachineError(
                 f"A node has kbench {version} and this machine {kbench.__version__}. "
                 "Install one version everywhere."
             )
-        return worker
+        return freest
 
     def _survey(self) -> None:
         self._surveyed = time.monotonic()

@@ -87,7 +87,8 @@ def load(folder: RunFolder) -> Run:
     # A listed solution keeps its number while it has no verdict, so no other stands in for it.
     order: list[Sample | Listed] = []
     for listed in run.manifest.solutions:
-        order += stored.pop((listed.problem, listed.name), None) or [listed]
+        judged = stored.pop((listed.problem, listed.name), [])
+        order.extend(judged or [listed])
     order += [sample for sample in run.samples if (sample.problem, sample.name) in stored]
     by_problem: dict[str, list[Sample | Listed]] = defaultdict(list)
     for item in order:

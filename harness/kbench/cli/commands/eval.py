@@ -1,6 +1,7 @@
 import contextlib
 import signal
 import sys
+import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -20,24 +21,6 @@ if TYPE_CHECKING:
 _INTERRUPTED = 130
 
 
-def _use_datasets(paths: list[Path] | None) -> None:
-    if paths:
-        from kbench import datasets
-
-        datasets.use(paths)
-
-
-DatasetOption = Annotated[
-    list[Path] | None,
-    Option(
-        "--dataset",
-        metavar="PATH",
-        callback=_use_datasets,
-        help="A KernelBench checkout, a folder of problems, or a Parquet or JSONL file.",
-    ),
-]
-
-
 def register(app: Typer) -> None:
     app.command("eval")(evaluate_all)
 
@@ -46,7 +29,7 @@ def evaluate_all(
     source: Annotated[
         Path, Argument(help="A KernelBench run folder, a tree of solutions or a JSONL file.")
     ],
-    dataset: DatasetOption = None,
+    dataset: shared.DatasetOption = None,
     problem: shared.ProblemOption = None,
     out: Annotated[
         Path | None, Option("--out", "-o", help="By default the run folder itself, or RUNS/NAME.")
@@ -102,7 +85,11 @@ def evaluate_all(
     found = sources.find(source, catalog.load(problem) if problem else None)
     folder = RunFolder(out or sources.run_folder_for(source, runs))
     try:
-        with contextlib.closing(_pool(ray, options, jobs)) as pool, _progress() as watch:
+        with (
+            contextlib.redirect_stdout(sys.stderr),  # Ray prints its news there.
+            contextlib.closing(_pool(ray, options, jobs)) as pool,
+            _progress() as watch,
+        ):
             signal.signal(signal.SIGTERM, signal.default_int_handler)  # After Ray has set its own.
             tally = driver.run(found, folder, options, pool, again=again, watch=watch)
     except KeyboardInterrupt:
@@ -126,7 +113,6 @@ def _progress() -> Iterator["Watcher"]:
     from rich import progress
     from rich.console import Console
 
-    from kbench import text
     from kbench.batch.sources import Skipped
     from kbench.cli.view import plain
 
@@ -148,7 +134,7 @@ def _progress() -> Iterator["Watcher"]:
             rest = f"{outcome.problem} {outcome.name}: {outcome.error}".strip()
         else:
             status = plain(outcome.status, "green" if outcome.ok else "red")
-            summary = text.shorten(" ".join(outcome.summary.split()), 140)
+            summary = textwrap.shorten(outcome.summary, 140, placeholder=" …")
             rest = f"{outcome.problem.name} {outcome.solution.name}: {summary}"
         console.print(plain(f"[{tally.done}/{tally.total}] ", "dim") + status + plain(f" {rest}"))
 

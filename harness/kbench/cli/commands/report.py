@@ -1,11 +1,11 @@
 import sys
+import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option, Typer
 
 from kbench.cli import options as shared
-from kbench.cli.commands.eval import DatasetOption
 from kbench.errors import UsageError
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def report(
     export: Annotated[
         bool, Option("--export", help="Write KernelBench's files, as `kbench eval` does.")
     ] = False,
-    dataset: DatasetOption = None,
+    dataset: shared.DatasetOption = None,
     runs: shared.RunsOption = Path("runs"),
 ) -> None:
     """Give fast_p, the geometric mean and pass@k by level, and the failures by cause."""
@@ -108,7 +108,7 @@ def _show_causes(console: "Console", figures: "Report") -> None:
     if figures.failures:
         shown = table("level", "failures", "status", "cause", "for example")
         for f in figures.failures:
-            example = f"{f.example}: {text.shorten(' '.join(f.message.split()), 120)}"
+            example = f"{f.example}: {textwrap.shorten(f.message, 120, placeholder=' …')}"
             shown.add_row(*map(plain, (f.level, f.count, f.status, f.cause, example)))
         console.print("", shown, sep="\n")
     if compared := figures.comparison:
