@@ -11,6 +11,7 @@ import torch
 
 from kbench.cards import Card
 from kbench.errors import ProblemError
+from kbench.judge import deadline
 from kbench.judge.clocks import CardClock, HostClock
 from kbench.judge.failure import Failed
 from kbench.judge.inputs import Inputs, Source
@@ -30,6 +31,12 @@ class Trial:
     inputs: Inputs
     expected: Call
     actual: Call
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """In the judge or in a runner."""
+    in_runner = isinstance(error, Raised) and error.out_of_memory
+    return in_runner or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 class Bench:
@@ -54,7 +61,8 @@ class Bench:
         peers[0].post("draft")
 
         self.clock = CardClock() if self.device == "cuda" else HostClock()
-        self.model = Reference(self.problem, scratch, self.device, self.precision)
+        with deadline.limited("Loading the problem"):
+            self.model = Reference(self.problem, scratch, self.device, self.precision)
         self.source = Source(self.model.module, seed, self.device, self.precision)
         if self.options.rules == "kbench":
             self.source.seed("weights")
@@ -92,7 +100,8 @@ class Bench:
     def draw(self, shape: Shape, label: str) -> Inputs:
         if self.lean and shape is not self._spare_shape:
             self._spare, self._spare_shape = self.source.draw(shape, "spare", self.home), shape
-        return self.source.draw(shape, label, self.home)
+        with deadline.limited("The problem's get_inputs"):
+            return self.source.draw(shape, label, self.home)
 
     def expect(self, inputs: Inputs, *, timed: bool = False, by_judge: bool = False) -> Call:
         try:
@@ -142,8 +151,8 @@ class Bench:
         """Do `work`. If the card's memory runs out, do it once more in lean mode."""
         try:
             return work()
-        except (torch.OutOfMemoryError, MemoryError, Raised) as error:
-            if self.lean or self.device == "cpu" or not getattr(error, "out_of_memory", True):
+        except Exception as error:
+            if self.lean or self.device == "cpu" or not is_out_of_memory(error):
                 raise
         self.lean = True
         self.free()

@@ -4,15 +4,14 @@ import re
 
 import torch
 
-from kbench import source, text
-from kbench.errors import HarnessError, MachineError, ProblemError
-from kbench.judge import audit, faults, ownership, stats, timing
+from kbench import source
+from kbench.judge import audit, faults, figures, outcome, ownership, stats, timing
 from kbench.judge.bench import Bench
 from kbench.judge.builds import Builds
 from kbench.judge.checks import Checks
 from kbench.judge.failure import Failed, error, note, warning
 from kbench.judge.jit_store import JitStore
-from kbench.judge.peer import Died, Raised, RunnerFault
+from kbench.judge.peer import Raised, RunnerFault
 from kbench.judge.session import Session, versions
 from kbench.judge.timing import Measurement
 from kbench.verdict import Precision, Status, Verdict
@@ -26,10 +25,10 @@ def judge(session: Session) -> Verdict:
     try:
         _evaluate(session)
     except Failed as failure:
-        _book(session, failure)
-    except RunnerFault as fault:
-        _book(session, _blame(session, fault))
-    return _summarise(session)
+        outcome.book(session, failure)
+    except (RunnerFault, torch.OutOfMemoryError, MemoryError) as fault:
+        outcome.book(session, outcome.blame(session, fault))
+    return outcome.summarise(session)
 
 
 def _evaluate(session: Session) -> None:
@@ -161,76 +160,13 @@ def _profile(verdict: Verdict, bench: Bench, code: str) -> None:
 def _conclude_timing(session: Session, bench: Bench, measurements: list[Measurement]) -> None:
     verdict = session.verdict
     bench.dismiss_solution()
-    results = [timing.conclude(bench, m) for m in measurements]
-    for m, (figures, remarks, unconfirmed) in zip(measurements, results, strict=True):
-        verdict.timings.append(figures)
-        verdict.feedback += remarks + timing.add_baselines(bench, m, figures)
+    results = [figures.conclude(bench, m) for m in measurements]
+    for m, (result, remarks, unconfirmed) in zip(measurements, results, strict=True):
+        verdict.timings.append(result)
+        verdict.feedback += remarks + timing.add_baselines(bench, m, result)
         verdict.unranked_reason = verdict.unranked_reason or unconfirmed
     speedup, low, high = stats.combine([(t.speedup, *t.interval) for t in verdict.timings])
     verdict.speedup, verdict.interval = speedup, (low, high)
     if session.options.stock_only:
         verdict.unranked_reason = "only the problem's own inputs were checked"
     verdict.ranked = verdict.unranked_reason is None
-
-
-def _blame(session: Session, fault: RunnerFault) -> Failed:
-    if fault.peer is session.solution and session.loaded:
-        if isinstance(fault, Raised) and session.builds and session.builds.errors:
-            if session.verdict.stage == "load":
-                session.verdict.stage = "build"
-            return Failed("compile_error", *session.builds.errors)
-        return faults.blame(fault, session.card.device, session.options.timeout)
-    raise not_the_solution(session, fault)
-
-
-def not_the_solution(session: Session, fault: RunnerFault) -> Exception:
-    name = session.request.problem.name
-    if isinstance(fault, Raised) and fault.out_of_memory:
-        return MachineError(f"There is too little free memory for the reference of {name}: {fault}")
-    if isinstance(fault, Died) and fault.finished.returncode in (-9, -15):
-        return HarnessError(f"A runner was killed, through no fault of the solution: {fault}")
-    if isinstance(fault, Raised) and any(kind.endswith(".DriverError") for kind in fault.types):
-        return HarnessError(f"The CUDA driver refused what kbench needs: {fault}")
-    return ProblemError(f"The reference of {name} fails: {fault}")
-
-
-def _book(session: Session, failure: Failed) -> None:
-    session.verdict.status = failure.status
-    session.verdict.feedback[:0] = failure.feedback
-
-
-def _summarise(session: Session) -> Verdict:
-    verdict = session.conclude()
-    if session.builds and verdict.status != "compile_error":
-        for swallowed in session.builds.errors:
-            message = f"A build failed, and the solution went on without it: {swallowed.message}"
-            verdict.feedback.append(
-                swallowed.model_copy(update={"level": "warning", "message": message})
-            )
-    lines = session.request.source.split("\n")
-    for item in verdict.feedback:
-        if item.line is not None and not 0 < item.line <= len(lines):
-            item.line = None
-        if item.line and not item.excerpt:
-            item.excerpt = text.printable(lines[item.line - 1][:300])
-    if not verdict.ok:
-        verdict.unranked_reason = f"its status is {verdict.status}"
-        verdict.summary = text.shorten(verdict.feedback[0].message, 600)
-    elif verdict.speedup is None:
-        verdict.unranked_reason = "it was not timed"
-        verdict.summary = (
-            "It builds; nothing was run."
-            if verdict.mode == "compile"
-            else "It is right; it was not timed."
-        )
-    else:
-        verdict.summary = f"It is right, at {verdict.speedup:.3g}× the reference's speed."
-        if not verdict.ranked:
-            verdict.summary += f" It is not ranked: {verdict.unranked_reason}."
-    if verdict.machine.device == "cpu" and verdict.cases:
-        small = any(shape.cpu for shape in session.request.problem.timed)
-        where = "on one core of the CPU" + ", at the problem's small shapes" * small
-        verdict.feedback.append(
-            note("cpu", f"This ran {where}. It says nothing of speed on a GPU.")
-        )
-    return verdict

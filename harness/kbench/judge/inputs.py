@@ -81,7 +81,8 @@ class Source:
                 arguments = self._problem.get_inputs(**shape.arguments(self._device))
             arguments = [arguments] if isinstance(arguments, torch.Tensor) else list(arguments)
         except Exception as error:
-            if isinstance(error, torch.OutOfMemoryError) and home == "cuda":
+            short = isinstance(error, torch.OutOfMemoryError) and home == "cuda"
+            if short or isinstance(error, ProblemError):
                 raise
             if self._drawn_on == "cpu":
                 raise ProblemError(f"The problem's get_inputs fails: {error!r}.") from error

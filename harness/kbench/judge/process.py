@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from kbench.errors import HarnessError, KbenchError, MachineError
-from kbench.judge import audit, evaluation
+from kbench.judge import audit, evaluation, outcome
 from kbench.judge.builds import Builds
 from kbench.judge.checks import Checks
 from kbench.judge.peer import RunnerFault
@@ -58,8 +58,8 @@ def _audit(session: Session) -> Message:
         bench = evaluation.open_bench(session)
         checks = Checks(bench, session.verdict)
         return {"findings": bench.within_memory(lambda: audit.thorough(bench, checks))}
-    except RunnerFault as fault:
-        raise evaluation.not_the_solution(session, fault) from None
+    except (RunnerFault, torch.OutOfMemoryError, MemoryError) as fault:
+        raise outcome.not_the_solution(session, fault) from None
 
 
 def _classify(error: BaseException) -> KbenchError:
@@ -67,8 +67,6 @@ def _classify(error: BaseException) -> KbenchError:
         return error
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return MachineError(f"The disk is full ({error.filename or 'temporary files'}).")
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return HarnessError(f"The judge ran out of memory: {str(error)[:300]}")
     return HarnessError("kbench failed:\n" + "".join(traceback.format_exception(error))[-3000:])
 
 

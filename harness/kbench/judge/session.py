@@ -20,12 +20,12 @@ from kbench import build, cards, sandbox, text
 from kbench.cards import Card, Lock
 from kbench.errors import MachineError
 from kbench.judge.builds import Builds
+from kbench.judge.deadline import REFERENCE_LIMIT_S
 from kbench.judge.peer import Peer
 from kbench.request import Options, Request
 from kbench.verdict import Identity, Machine, Precision, Stage, Verdict
 from kbench.wire import Message
 
-REFERENCE_LIMIT_S = 900
 _LOG_CHARACTERS = 32000
 RUNNER_ENVIRONMENT = {
     # Makes torch's allocator, graph pools too, take memory that can be shared with the judge.
@@ -113,7 +113,7 @@ class Session:
         self._tell({"stage": stage, "detail": detail})
 
     def take_card(self) -> None:
-        """The reference's work overlaps the builds, unless another evaluation could use the card."""
+        """Take it before the builds are done only if no other evaluation wants it."""
         assert self.builds
         locks = [Lock(card) for card in self._candidates]
         if self.builds.pending:

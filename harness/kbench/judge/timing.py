@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from statistics import median
 
 from kbench.device import Layout
-from kbench.judge import agreement, floor, stats
-from kbench.judge.agreement import Empty, Pair, Samples
+from kbench.judge import stats
+from kbench.judge.agreement import Empty, Samples
 from kbench.judge.bench import Bench
 from kbench.judge.checks import Checks, Plan
 from kbench.judge.clocks import Reading
-from kbench.judge.failure import note, warning
+from kbench.judge.failure import note
 from kbench.judge.peer import Raised
 from kbench.judge.side import Call
 from kbench.problem import Shape
@@ -61,7 +61,7 @@ def _record(samples: Samples, call: Call, lean: bool) -> None:
     samples.copied += call.copied
 
 
-def _alone(bench: Bench, shape: Shape, *, empty: bool = False) -> tuple[Samples, Traffic]:
+def time_alone(bench: Bench, shape: Shape, *, empty: bool = False) -> tuple[Samples, Traffic]:
     """Time the reference, or an empty model with its outputs."""
     inputs = bench.draw(shape, "alone")
     first = bench.expect(inputs)
@@ -84,8 +84,8 @@ def _alone(bench: Bench, shape: Shape, *, empty: bool = False) -> tuple[Samples,
 
 def prepare(bench: Bench, shape: Shape) -> Measurement:
     """All that is subtracted or compared against, measured before any solution code loads."""
-    alone, traffic = bench.within_memory(lambda: _alone(bench, shape))
-    empty, _ = bench.within_memory(lambda: _alone(bench, shape, empty=True))
+    alone, traffic = bench.within_memory(lambda: time_alone(bench, shape))
+    empty, _ = bench.within_memory(lambda: time_alone(bench, shape, empty=True))
     return Measurement(shape, Empty.of(empty), alone, traffic)
 
 
@@ -126,81 +126,13 @@ def _peak(claim: dict[str, object]) -> int | None:
     return size if type(size) is int and 0 <= size < 1 << 60 else None
 
 
-def conclude(bench: Bench, m: Measurement) -> tuple[Timing, list[Feedback], str | None]:
-    """The figures, remarks on them, and why they cannot be ranked. The solution is gone by now."""
-    label, clock, empty = m.shape.label(bench.device), bench.clock, m.empty
-    remarks = _undo_slowdown(bench, m)
-    stopwatch = Pair(empty.by_stopwatch(m.reference), empty.by_stopwatch(m.solution))
-    judge = Pair(empty.by_judge(m.reference), empty.by_judge(m.solution))
-    allowed = agreement.resolution(stopwatch, judge, empty, clock.slack_us, clock.slack_share)
-    stands = agreement.stopwatch_stands(stopwatch, judge, allowed, clock.slack_share)
-    unconfirmed = None
-    if not stands and m.solution.copied and clock.bytes_per_us:
-        allowed += clock.slack_us + 2 * m.traffic.outputs / clock.bytes_per_us
-        stands = agreement.stopwatch_stands(stopwatch, judge, allowed, clock.slack_share)
-        if stands:
-            unconfirmed = (
-                "its outputs lie in memory that torch did not allocate, so they had to be copied "
-                "for the judge, whose clock cannot then confirm the time"
-            )
-    if not stands:
-        remarks.append(_disagreement(label, stopwatch, judge))
-    if m.calls < LEAST_CALLS:
-        remarks.append(note("few_calls", f"{label} is slow, so only {m.calls} calls were timed."))
-    pair, other = (stopwatch, judge) if stands else (judge, stopwatch)
-    speedup, low, high = pair.speedup
-    timing = Timing(
-        shape=label,
-        speedup=speedup,
-        interval=(low, high),
-        clock="stopwatch" if stands else "judge",
-        reference=stats.describe(pair.reference),
-        solution=stats.describe(pair.solution),
-        other_reference=stats.describe(other.reference),
-        other_solution=stats.describe(other.solution),
-        empty_round_us=empty.core,
-        resolution_us=allowed,
-        checked_calls=m.calls,
-        floor_us=floor.microseconds(bench, m.shape, m.traffic.total),
-        reference_peak_bytes=m.peaks[0],
-        solution_peak_bytes=m.peaks[1],
-    )
-    return timing, remarks, unconfirmed
-
-
-def _undo_slowdown(bench: Bench, m: Measurement) -> list[Feedback]:
-    """If the reference was slow only while the solution lived, its other times stand."""
-    during, drift = median(m.reference.stopwatch), 1 + bench.clock.drift
-    if during <= drift * median(m.alone.stopwatch):
-        return []
-    after, _ = bench.within_memory(lambda: _alone(bench, m.shape))
-    clean = max(m.alone, after, key=lambda samples: median(samples.stopwatch))
-    if during <= drift * median(clean.stopwatch):
-        return []
-    m.reference = clean
-    message = (
-        f"The reference took {during:.1f} µs beside the solution, but at most "
-        f"{median(clean.stopwatch):.1f} µs before and after it. The shorter time stands."
-    )
-    return [warning("reference_slowed", message, "Leave no work running after forward returns.")]
-
-
-def _disagreement(label: str, stopwatch: Pair, judge: Pair) -> Feedback:
-    return warning(
-        "clocks_disagree",
-        f"On {label} the solution's stopwatch reads {median(stopwatch.solution):.1f} µs and the "
-        f"judge's clock {median(judge.solution):.1f} µs. The judge's figures stand for both sides.",
-        "Join every stream and thread before forward returns, and leave the timers alone.",
-    )
-
-
 def add_baselines(bench: Bench, m: Measurement, timing: Timing) -> list[Feedback]:
     """Time the other forms of the reference that were asked for."""
     remarks = []
     for name in bench.options.baselines:
         try:
             bench.reference.ask("use_baseline", name=name)
-            timing.baselines_us[name] = median(_alone(bench, m.shape)[0].stopwatch)
+            timing.baselines_us[name] = median(time_alone(bench, m.shape)[0].stopwatch)
         except Raised as error:
             remarks.append(note("baseline_failed", f"The {name} baseline failed: {error}"))
     if bench.options.baselines:
