@@ -54,7 +54,7 @@ def main() -> int:
     stock: list[float] = []
     for path in sorted(options.folder.rglob("*.py"))[: options.most]:
         specs = predict(path.read_text(encoding="utf-8"))
-        outcome, why = measure(specs, options.arch, seconds) if specs else ("none foreseen", "")
+        outcome, why = measure(specs, options.arch, seconds) if specs else ("no build foreseen", "")
         outcomes[outcome] += 1
         if outcome != "fast":
             print(f"{path.relative_to(options.folder)}: {outcome}. {why}", flush=True)

@@ -166,10 +166,15 @@ struct Cast<std::string> {
   }
 };
 
-template <size_t size>
-struct Cast<char[size]> {
-  static PyObject* dump(const char* text) { return PyUnicode_FromString(text); }
+template <>
+struct Cast<const char*> {
+  static PyObject* dump(const char* text) {
+    return text ? PyUnicode_FromString(text) : Py_NewRef(Py_None);
+  }
 };
+
+template <size_t size>
+struct Cast<char[size]> : Cast<const char*> {};
 
 template <>
 struct Cast<std::nullopt_t> {
