@@ -167,9 +167,7 @@ def test_a_solution_that_needs_a_card_is_no_verdict_on_the_cpu(source):
 
 def test_a_lock_is_exclusive_and_dies_with_its_owner(tmp_path, monkeypatch):
     monkeypatch.setenv("KBENCH_LOCKS", str(tmp_path))
-    hold = (
-        "from kbench.cards import *; l = Lock(cores()[0]); l.acquire(); print(flush=True); input()"
-    )
+    hold = "from kbench.cards import *; Lock(cores()[0]).acquire(); print(flush=True); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     lock = cards.Lock(cards.cores()[0])
     with subprocess.Popen([sys.executable, "-c", hold], **pipes) as owner:

@@ -15,7 +15,7 @@ from kbench.device import Layout
 from kbench.judge import form
 from kbench.judge.failure import Failed
 
-CODE = "import torch\n\nclass ModelNew(torch.nn.Module):\n    def forward(self, x):\n        return x\n"
+CODE = "import torch\n\nclass ModelNew(torch.nn.Module):\n  def f(self, x):\n    return x\n"
 FENCE = "```"
 values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
@@ -37,7 +37,7 @@ def same_program(a, b):
         f"{FENCE}\n{CODE}{FENCE}\nThat's it.",
         f"{CODE}{FENCE}\n\nThis kernel doesn't need shared memory.",
         f"Here's my try:\n{FENCE}cuda\nint x;\n{FENCE}\n{FENCE}python\n{CODE}{FENCE}\nIt's fast!",
-        f"<think>\n{FENCE}python\nclass ModelNew: pass\n{FENCE}\n</think>\n{FENCE}py\n{CODE}{FENCE}",
+        f"<think>\n{FENCE}py\nclass ModelNew: pass\n{FENCE}\n</think>\n{FENCE}py\n{CODE}{FENCE}",
         f"{FENCE}python\n{CODE}{FENCE}\nUse it so:\n{FENCE}python\nmodel = ModelNew()\n{FENCE}",
         "1. The code:\n" + "".join(f"   {line}\n" for line in ["~~~", *CODE.split("\n"), "~~~"]),
         f"First:\n{FENCE}python\nimport torch\n{FENCE}\nThen:\n{FENCE}python\n{CODE[13:]}{FENCE}",

@@ -87,7 +87,7 @@ class Builds:
     def _start(self, spec: build.BuildSpec) -> Future[build.BuildResult]:
         if spec.needs_cuda and not self.arch and self._options.mode != "compile":
             raise MachineError(
-                f"The extension '{text.printable(spec.name)}' needs a GPU, but the solution was run "
+                f"The extension '{text.printable(spec.name)}' needs a GPU, but it was run "
                 "on the CPU. Run it on a machine with a CUDA card, or use --compile-only."
             )
         key = (spec.identity, self.arch)

@@ -19,8 +19,8 @@ _ADVICE = {
     "illegal memory access|CUDA_ERROR_ILLEGAL_ADDRESS": "A kernel reads or writes out of bounds. "
     "Check its indices and bounds checks; the error may surface after the kernel at fault.",
     "misaligned": "A vector access needs an address that is a multiple of its size.",
-    "invalid configuration|too many resources|CUDA error: invalid argument": "Check the launch: at "
-    "most 1024 threads a block, no grid of size 0, at most 65535 blocks in y and z, and no more "
+    "invalid configuration|too many resources|CUDA error: invalid argument": "Check the launch: "
+    "at most 1024 threads a block, no grid of size 0, at most 65535 blocks in y and z, and no more "
     "than 48 KB of shared memory without cudaFuncSetAttribute.",
     "device-side assert": "An assertion in a kernel failed, most often on an index. See the log.",
     "out of memory|^MemoryError": "Allocate less, or work in pieces.",

@@ -195,7 +195,7 @@ def _along(axis: int, size: int, hit: torch.Tensor) -> Pattern | None:
         )
     if first >= 8 and first % 8 == 0 and size >= 2 * first:
         return Pattern(
-            f"The first {first} positions of axis {axis} (size {size}) are right; errors start there.",
+            f"The first {first} positions of axis {axis} (size {size}) are right, but no more.",
             f"If the work is split into chunks or blocks of {first}, the state is lost between "
             "chunks, or the later blocks have a wrong offset or are never launched.",
         )
