@@ -1,0 +1,68 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from kbench.agent import completion, conversation, trajectory
+from kbench.agent.trajectory import Call, Turn
+from kbench.errors import UsageError
+
+TEXT = st.text(st.characters(exclude_categories=()), max_size=8)
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | TEXT,
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(TEXT, inner, max_size=2),
+    max_leaves=4,
+)
+
+
+def fields(**parts):
+    return st.fixed_dictionaries({}, optional=parts)
+
+
+CALL = fields(id=TEXT, function=fields(name=TEXT, arguments=JSON), extra_content=JSON)
+MESSAGE = fields(content=JSON, reasoning_content=JSON, tool_calls=st.lists(CALL, max_size=2))
+
+
+@given(MESSAGE | JSON, fields(prompt_tokens=JSON, completion_tokens=JSON) | JSON)
+def test_any_reply_is_refused_or_can_be_stored(message, usage):
+    try:
+        turn = completion.parse(
+            json.dumps({"choices": [{"message": message}], "usage": usage}), 1, 9
+        )
+    except completion.NotACompletion:
+        return
+    assert Turn.model_validate_json(turn.model_dump_json()) == turn
+    assert turn.tokens.total >= turn.tokens.input + turn.tokens.output > 0
+    assert all(call.id for call in turn.calls)
+
+
+def test_the_forms_that_endpoints_differ_in():
+    message = {
+        "content": [{"type": "text", "text": "four" * 5}],
+        "tool_calls": [{"function": {"name": "f", "arguments": {"a": 1}}}],
+    }
+    turn = completion.parse(json.dumps({"choices": [{"message": message}]}), 1, 400)
+    assert (turn.content, conversation.arguments(turn.calls[0])) == ("four" * 5, {"a": 1})
+    assert (turn.tokens.input, turn.tokens.output, turn.tokens.estimated) == (100, 7, True)
+
+
+@given(st.text() | JSON.map(json.dumps))
+def test_arguments_are_an_object_or_a_clear_error(arguments):
+    try:
+        assert isinstance(conversation.arguments(Call(tool="t", arguments=arguments)), dict)
+    except UsageError as error:
+        assert "JSON" in str(error)
+
+
+@given(st.binary(max_size=20) | JSON.map(lambda value: json.dumps(value).encode()))
+def test_a_damaged_trajectory_is_a_usage_error(tmp_path_factory, content):
+    file = tmp_path_factory.getbasetemp() / "trajectory.json"
+    file.write_bytes(content)
+    with pytest.raises(UsageError, match=r"trajectory\.json"):
+        trajectory.load(file)
+
+
+def test_a_newer_trajectory_asks_for_an_upgrade(tmp_path):
+    (tmp_path / "trajectory.json").write_text('{"schema_version": 2}')
+    with pytest.raises(UsageError, match="upgrade"):
+        trajectory.load(tmp_path)

@@ -1,0 +1,79 @@
+"""The queue's own faults, with a judge that is scripted."""
+
+import asyncio
+import sqlite3
+
+import pytest
+from judging import request
+from kbench import client, store
+from kbench.errors import HarnessError, MachineError, ProblemError, UsageError
+from kbench.service.jobs import Jobs
+from kbench.service.queue import JOBS, MOST_STARTS, Queue
+from service.serving import verdict
+
+
+def outcome(runs, id=None):
+    queue = Queue(runs, workers=1, capacity=1)
+    try:
+        return asyncio.run(queue.wait(id or queue.submit(request()), 20))
+    finally:
+        queue.close()
+
+
+@pytest.mark.parametrize(
+    ("script", "fault"),
+    [
+        ([HarnessError("killed"), verdict()], None),
+        ([HarnessError("killed"), HarnessError("again")], HarnessError),
+        ([ProblemError("faulty")], ProblemError),
+        ([KeyError("a bug")], HarnessError),
+    ],
+)
+def test_a_fault_is_never_a_verdict(tmp_path, monkeypatch, script, fault):
+    def evaluate(*_, **__):
+        if isinstance(step := script.pop(0), Exception):
+            raise step
+        return step
+
+    monkeypatch.setattr(client, "evaluate", evaluate)
+    job = outcome(tmp_path)
+    assert (job.state, script) == ("failed" if fault else "done", [])
+    assert len(store.find(tmp_path)) == (0 if fault else 1)
+    if fault:
+        with pytest.raises(fault):
+            job.result()
+
+
+@pytest.mark.parametrize("already_stored", [False, True])
+def test_a_kill_around_storing_leaves_one_run(tmp_path, already_stored):
+    jobs = Jobs(tmp_path / JOBS)
+    id = jobs.add(request(), None)
+    jobs.end(id, verdict(id="first"))
+    jobs.end(id, verdict(id="second"))
+    jobs.close()
+    if already_stored:
+        store.save(verdict(id="first"), "", tmp_path)
+    assert outcome(tmp_path, id).verdict.id == "first"
+    assert [run.name for run in store.find(tmp_path)] == ["first"]
+
+
+def test_a_job_under_which_servers_keep_dying_fails(tmp_path):
+    jobs = Jobs(tmp_path / JOBS)
+    id = jobs.add(request(), None)
+    for _ in range(MOST_STARTS):
+        jobs.start(id)
+    jobs.close()
+    assert "died" in outcome(tmp_path, id).fault.message
+
+
+def test_a_file_that_is_in_use_newer_or_damaged(tmp_path):
+    first = Jobs(tmp_path / "used.sqlite")
+    with pytest.raises(UsageError, match="Another server"):
+        Jobs(tmp_path / "used.sqlite")
+    first.close()
+    sqlite3.connect(tmp_path / "newer.sqlite").execute("PRAGMA user_version = 2")
+    with pytest.raises(UsageError, match="upgrade"):
+        Jobs(tmp_path / "newer.sqlite")
+    (tmp_path / "damaged.sqlite").write_text("not a database" * 99)
+    with pytest.raises(MachineError, match=r"damaged\.sqlite"):
+        Jobs(tmp_path / "damaged.sqlite")
