@@ -47,12 +47,13 @@ def main() -> int:
             base, source=base.source + MORE_WORK.format(share=arguments.more)
         )
         print(f"{'/'.join(key)} on {judge.card.name}; least change {gate.LEAST_CHANGE:.0%}")
-        # All first rounds share one verdict of the base, as they do with a leaderboard.json.
-        recorded, mistakes = judge.measure(base), 0
+        # The first round holds each run against the one before, which saves half the verdicts.
+        latest, mistakes = judge.measure(base), 0
         for head in [base] * arguments.runs + [slower]:
+            before, latest = latest, judge.measure(head)
             change = gate.check(
                 key,
-                (recorded, judge.measure(head)),
+                (before, latest),
                 lambda head=head: (judge.measure(base), judge.measure(head)),
             )
             timed = change.outcome in ("same", "faster")

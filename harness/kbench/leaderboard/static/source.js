@@ -9,7 +9,7 @@ const KEYWORDS =
 const TOKEN = new RegExp(
   [
     String.raw`(?<comment>(?<!\S)# .*|(?<=^\s*|[;{},]\s+)// .*)`,
-    String.raw`(?<string>"""|"[^"]*")`,
+    String.raw`(?<string>""".*|"[^"]*")`,
     String.raw`(?<keyword>\b(?:${KEYWORDS.replaceAll(" ", "|")}|__[a-z]+__)\b|[#@][a-z][\w.]*)`,
     String.raw`(?<number>\b\d[\w.]*)`,
   ].join("|"),
