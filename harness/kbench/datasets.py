@@ -124,12 +124,16 @@ def _level_folders(folder: Path) -> list[Path]:
     return [path for path in sorted(folder.glob("*/")) if _LEVEL.fullmatch(path.name)]
 
 
+def _files(folder: Path, *suffixes: str) -> list[Path]:
+    return sorted(path for path in folder.glob("[!_.]*") if path.suffix.lower() in suffixes)
+
+
 def _folder(folder: Path) -> Iterator[Entry]:
     if levels := _level_folders(folder / "KernelBench") or _level_folders(folder):
         for level in levels:
             yield from _folder(level)
         return
-    for path in sorted(folder.glob("[!_.]*.py")):
+    for path in _files(folder, ".py"):
         name = path.stem
         if flat := _FLAT_NAME.fullmatch(name):
             name = canonical(f"level{flat[1]}/{flat[2]}")
@@ -139,7 +143,7 @@ def _folder(folder: Path) -> Iterator[Entry]:
     for path in sorted(folder.glob("[!_.]*/model.py")):
         yield Entry(path.parent.name, path.parent.name, str(path), path.parent)
     for place in (folder, folder / "data"):  # A download of the data set keeps them in data/.
-        for path in sorted([*place.glob("[!.]*.parquet"), *place.glob("[!.]*.jsonl")]):
+        for path in _files(place, ".parquet", ".jsonl"):
             yield from _table(path)
 
 
@@ -192,6 +196,8 @@ def _entry(row: Row, path: Path, place: str) -> Entry:
         level = int(split[1])
     if level is not None and number is not None:
         name = f"level{level}/{number}"
+    elif number is not None:
+        raise ValueError("it has `problem_id` but no `level`")
     elif numbers(f"level{level}/{title}"):
         name = canonical(f"level{level}/{title}")
     elif title:

@@ -82,7 +82,7 @@ def test_changed_verdicts_come_with_their_reasons(run):
     old = {
         "1": [{"sample_id": 0, "correctness": True}],
         "2": {"compiled": False, "correctness": False, "metadata": {"compilation_error": "a lock"}},
-        "19": [{"sample_id": 0, "correctness": True}],
+        "19": [{"sample_id": "0", "correctness": True}],
     }
     comparison = build(against=support.write(Path("old.json"), json.dumps(old))).comparison
     assert comparison.compared == 3

@@ -38,7 +38,7 @@ def test_a_run_folder_is_read_in_order_without_its_scripts_and_verdicts():
 
 def test_a_tree_names_problems_by_folder_or_comment():
     support.write(Path("tree/add_rmsnorm/tuned/solution.py"), support.solution())
-    support.write(Path("tree/level1/19/mine/solution.py"), support.solution())
+    support.write(Path("tree/level1/19/mine/solution.PY"), support.solution())
     support.write(Path("tree/loose.py"), "# problem: level2/1\n" + support.solution())
     assert jobs(sources.find(Path("tree"))) == [
         ("level2/1", "loose"),

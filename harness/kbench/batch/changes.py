@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from kbench import text
+from kbench import datasets, text
 from kbench.batch.exports import Problems, problem_key
 from kbench.batch.samples import Sample
 from kbench.errors import UsageError
@@ -57,13 +57,13 @@ def read(path: Path) -> dict[tuple[str, int], dict[str, Any]]:
     for key, entries in content.items():
         for entry in entries if isinstance(entries, list) else [entries]:
             fields = entry if isinstance(entry, dict) else {}
-            number = fields.get("sample_id", 0)
-            if not isinstance(fields.get("correctness"), bool) or not isinstance(number, int):
-                raise UsageError(
-                    f"{path} is not an eval_results.json: under {key[:40]!r}, `correctness` must "
-                    "be true or false, and `sample_id` a whole number."
-                )
-            found[key, number] = fields
+            try:
+                if not isinstance(fields.get("correctness"), bool):
+                    raise ValueError("`correctness` is neither true nor false")
+                found[key, datasets.whole_number(fields, "sample_id") or 0] = fields
+            except ValueError as error:
+                message = f"{path} is not an eval_results.json: under {key[:40]!r}, {error}."
+                raise UsageError(message) from None
     return found
 
 

@@ -43,7 +43,7 @@ def find(path: Path, problem: Problem | None = None) -> list[Job | Skipped]:
         raise UsageError(f"There is no folder or file {path}.")
     elif path.suffix.lower() in datasets.JSON_SUFFIXES:
         found = list(finder.in_jsonl(path))
-    elif path.suffix == ".py":
+    elif path.suffix.lower() == ".py":
         found = [finder.in_file(path, path.stem)]
     else:
         raise UsageError(f"{path} is not a folder, a .jsonl or a .py file.")
@@ -56,7 +56,7 @@ def find(path: Path, problem: Problem | None = None) -> list[Job | Skipped]:
 
 def run_folder_for(path: Path, runs: Path) -> Path:
     """A KernelBench run folder keeps its own results. Other sources get a folder under `runs`."""
-    if path.is_dir() and any(catalog.KERNELBENCH_FILE.search(p.name) for p in path.glob("*.py")):
+    if path.is_dir() and any(catalog.KERNELBENCH_FILE.search(p.name) for p in path.glob("*")):
         return path
     return runs / (path.resolve().name if path.is_dir() else path.stem)
 
@@ -76,7 +76,7 @@ class _Finder:
                 continue
             for file in sorted(_solutions_among(files), key=datasets.natural):
                 path = Path(parent, file)
-                named = path.parent if file == store.SOURCE else path.with_suffix("")
+                named = path.parent if file.lower() == store.SOURCE else path.with_suffix("")
                 name = named.resolve().name if named == root else str(named.relative_to(root))
                 yield self.in_file(path, name)
         for error in unreadable:
@@ -124,9 +124,9 @@ class _Finder:
 
 def _solutions_among(files: list[str]) -> list[str]:
     """Scripts that lie beside solutions with a conventional name are not solutions."""
-    python = [file for file in files if file.endswith(".py") and file[0] not in "._"]
-    conventional = [f for f in python if f == store.SOURCE or catalog.KERNELBENCH_FILE.search(f)]
-    return conventional or python
+    python = [file for file in files if file.lower().endswith(".py") and file[0] not in "._"]
+    numbered = [file for file in python if catalog.KERNELBENCH_FILE.search(file)]
+    return numbered + [file for file in python if file.lower() == store.SOURCE] or python
 
 
 def _bounded(source: str) -> str:
