@@ -16,6 +16,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from unittest import mock
 
@@ -28,56 +29,71 @@ _POLL_S = 1.0
 
 def main(descriptor: int, address: str | None) -> None:
     """Serve the listening socket bound to `address`, or without one, the one connected client."""
-    version = launcher.address()
+    endpoint = socket.socket(fileno=descriptor)
+    ours = _identity(address)
     sandbox.available_guards()
     asking = threading.Thread(target=lambda: (cards.gpus(), build.toolchain()))
     asking.start()
     importlib.import_module("torch")
     asking.join()
     _preload()
-    from kbench.judge import process
-    from kbench.runner.main import serve
-
     gc.freeze()  # Else each fork's first collection would copy most of the heap.
 
     judges: dict[int, Path] = {}
-
-    def fork_judge(connection: socket.socket) -> None:
-        scratch = Path(tempfile.mkdtemp(prefix="judge-", dir=runtime_dir()))
-        scratch.chmod(0o711)
-        if (pid := os.fork()) == 0:
-            try:
-                signal.signal(signal.SIGTERM, signal.SIG_DFL)
-                if address:
-                    endpoint.close()
-                process.serve_client(connection, serve, scratch)
-                shutil.rmtree(scratch, ignore_errors=True)
-            finally:
-                os._exit(0)
-        judges[pid] = scratch
-        connection.close()
-
-    endpoint = socket.socket(fileno=descriptor)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     try:
         if address is None:
-            fork_judge(endpoint)
-            return
-        idle_since = time.monotonic()
-        while time.monotonic() - idle_since < float(os.environ.get("KBENCH_IDLE") or IDLE_S):
-            if select.select([endpoint], [], [], _POLL_S)[0]:
-                connection = endpoint.accept()[0]
-                if _same_user(connection):
-                    with contextlib.suppress(OSError):  # The client then reports the closed line.
-                        fork_judge(connection)
-                connection.close()
-            elif not os.path.exists(address) or launcher.address() != version:
-                break
-            idle_since = time.monotonic() if judges else idle_since
-            _reap(judges, os.WNOHANG)
+            _fork_judge(endpoint, judges)
+        else:
+            _listen(endpoint, judges, lambda: _identity(str(launcher.address())) == ours)
     finally:
+        if address and _identity(address) == ours:
+            Path(address).unlink(missing_ok=True)
+            Path(address).with_suffix(".log").unlink(missing_ok=True)
         endpoint.close()
         _reap(judges, 0)
+
+
+def _listen(listener: socket.socket, judges: dict[int, Path], current: Callable[[], bool]) -> None:
+    """Until it has been idle for long, or clients would no longer come here."""
+    patience, idle_since = float(os.environ.get("KBENCH_IDLE") or IDLE_S), time.monotonic()
+    while time.monotonic() - idle_since < patience:
+        if select.select([listener], [], [], _POLL_S)[0]:
+            # If no judge can be forked, the client reports the closed line.
+            with listener.accept()[0] as connection, contextlib.suppress(OSError):
+                if _same_user(connection):
+                    _fork_judge(connection, judges, listener)
+        elif not current():
+            return
+        idle_since = time.monotonic() if judges else idle_since
+        _reap(judges, os.WNOHANG)
+
+
+def _fork_judge(connection: socket.socket, judges: dict[int, Path], *others: socket.socket) -> None:
+    from kbench.judge.process import serve_client
+    from kbench.runner.main import serve
+
+    scratch = Path(tempfile.mkdtemp(prefix="judge-", dir=runtime_dir()))
+    scratch.chmod(0o711)
+    if (pid := os.fork()) == 0:
+        try:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            for other in others:
+                other.close()
+            serve_client(connection, serve, scratch)
+            shutil.rmtree(scratch, ignore_errors=True)
+        finally:
+            os._exit(0)
+    judges[pid] = scratch
+
+
+def _identity(address: str | None) -> tuple[int, int] | None:
+    """Tells one socket file from a later one at the same path."""
+    try:
+        found = os.stat(address or "")
+    except OSError:
+        return None
+    return found.st_ino, found.st_mtime_ns
 
 
 def _preload() -> None:

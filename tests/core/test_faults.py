@@ -13,6 +13,7 @@ import pytest
 from judging import eventually, judge, problem, request, solution, words
 from kbench import Problem, cards, errors, evaluate, store
 
+PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
 # The solution names its process, so that the test can find it, and the judge above it.
 HANG = """
 open("/proc/self/comm", "w").write("{name}")
@@ -168,9 +169,8 @@ def test_a_solution_that_needs_a_card_is_no_verdict_on_the_cpu(source):
 def test_a_lock_is_exclusive_and_dies_with_its_owner(tmp_path, monkeypatch):
     monkeypatch.setenv("KBENCH_LOCKS", str(tmp_path))
     hold = "from kbench.cards import *; Lock(cores()[0]).acquire(); print(flush=True); input()"
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     lock = cards.Lock(cards.cores()[0])
-    with subprocess.Popen([sys.executable, "-c", hold], **pipes) as owner:
+    with subprocess.Popen([sys.executable, "-c", hold], **PIPES) as owner:
         owner.stdout.readline()
         assert not lock.try_acquire()
         owner.kill()
@@ -186,7 +186,8 @@ void launch(torch::Tensor x, bool hang) {
   if (hang) endless<<<1, 1>>>(x.data_ptr<float>()); else wild<<<1, 1>>>(x.data_ptr<float>());
 }
 """
-kernels = load_inline("faulty", "void launch(torch::Tensor x, bool hang);", CUDA, functions=["launch"])
+HOST = "void launch(torch::Tensor x, bool hang);"
+kernels = load_inline("faulty", HOST, CUDA, functions=["launch"])
 '''
 
 
@@ -208,3 +209,20 @@ def test_a_fault_on_the_card(forward, status, message):
     verdict = judge(source, device="cuda", mode="full", timeout=2)
     assert verdict.status == status
     assert message in words(verdict)
+
+
+@pytest.mark.gpu
+def test_a_problem_is_judged_in_little_more_memory_than_its_reference_needs():
+    hog = (
+        "import torch; x = torch.empty(torch.cuda.mem_get_info()[0] - (7 << 30), "
+        "dtype=torch.uint8, device='cuda'); print(flush=True); input()"
+    )
+    against = problem(inputs="torch.randn(1 << 14, 1 << 14)")  # 1 GiB in, and 1 GiB out.
+    with subprocess.Popen([sys.executable, "-c", hog], **PIPES) as other:
+        other.stdout.readline()
+        try:
+            verdict = judge(against=against, device="cuda", stock_only=True)
+        finally:
+            other.kill()
+    assert verdict.ok
+    assert "lean" in [item.code for item in verdict.feedback]

@@ -20,13 +20,13 @@ _ADVICE = {
     "Check its indices and bounds checks; the error may surface after the kernel at fault.",
     "misaligned": "A vector access needs an address that is a multiple of its size.",
     "invalid configuration|too many resources|CUDA error: invalid argument": "Check the launch: "
-    "at most 1024 threads a block, no grid of size 0, at most 65535 blocks in y and z, and no more "
-    "than 48 KB of shared memory without cudaFuncSetAttribute.",
-    "device-side assert": "An assertion in a kernel failed, most often on an index. See the log.",
+    "at most 1024 threads a block, no grid of size 0, at most 65535 blocks in y and z, and no "
+    "more than 48 KB of shared memory without cudaFuncSetAttribute.",
+    "device-side assert": "An assertion in a kernel failed, most often on an index.",
     "out of memory|^MemoryError": "Allocate less, or work in pieces.",
     "__init__\\(\\)|forward\\(\\)": "ModelNew must take the same arguments as the problem's Model.",
     "expected scalar type|expected m1 and m2": "Check the tensors' types against the problem's.",
-    "^PermissionError|Read-only file|^FileNotFoundError|Network is|Name or service|name resolution": (
+    "^PermissionError|Read-only file|^FileNotFoundError|Network is|name resolution": (
         "A solution runs in a sandbox: it has no network, and no files but its own."
     ),
     "^ModuleNotFoundError": "A solution is one file, and can import only installed packages.",

@@ -105,7 +105,7 @@ def _lookalike(e: Evidence) -> Pattern | None:
     for name, other in e.lookalikes.items():
         if other.dtype == e.actual.dtype and e.matches(e.actual, other):
             return Pattern(
-                f"It equals {name}.", "Compute this output anew from each call's inputs."
+                f"It equals {name}.", "Compute it from each call's inputs, of any sign and size."
             )
     return None
 
