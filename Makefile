@@ -18,7 +18,7 @@ LEADERBOARD = $(KBENCH) leaderboard --out '$(SITE)' $(FLAGS)
 
 demo: $(VENV)/installed
 	@kind=$$($(BIN)/python -c 'from kbench import cards; print("simple" if cards.gpus() else "cpu")'); \
-	$(KBENCH) submit solutions/add_rmsnorm/$$kind/solution.py
+	$(KBENCH) submit solutions/gated_delta_attention/$$kind/solution.py
 
 setup: $(VENV)/installed
 
