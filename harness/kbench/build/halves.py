@@ -98,7 +98,7 @@ class Halves:
 
 
 def is_unknown_to_torch(job: Job, unit: str, name: str, missing_text: str) -> bool:
-    """Whether the stock build's headers, and those in `missing_text`, leave a global name unknown."""
+    """Whether the stock headers, and those in `missing_text`, leave a global name unknown."""
     lines = missing_text.splitlines()
     others = [line for line in lines if not TORCH_HEADER.search(line) or "/cuda/" in line]
     given = host.includes("cuda.h", "cuda_runtime.h", *_NARROW_TYPES.values()) + "\n".join(others)
