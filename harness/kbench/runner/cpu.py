@@ -61,6 +61,11 @@ class HostBackend(Backend):
         return result, reply | {"stopwatch_us": elapsed / 1e3}
 
     def trace(self, forward: Callable[[], object]) -> list[dict[str, Any]] | None:
+        """The quickest of three calls, since one can be interrupted anywhere."""
+        traces = [self._trace(forward) for _ in range(3)]
+        return min(traces, key=lambda launches: sum(launch["time_us"] for launch in launches))
+
+    def _trace(self, forward: Callable[[], object]) -> list[dict[str, Any]]:
         """Time in each ATen operator and each extension function, less what that calls."""
         functions = {id(value) for module in extensions.loaded for value in vars(module).values()}
         scopes = []
