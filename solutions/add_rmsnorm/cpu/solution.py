@@ -1,3 +1,4 @@
+# device: cpu
 """add_rmsnorm on the CPU: two passes over each row while it is in the cache."""
 
 from torch import Tensor, nn

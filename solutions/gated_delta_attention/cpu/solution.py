@@ -1,3 +1,4 @@
+# device: cpu
 """gated_delta_attention on the CPU: the recurrence itself, one head at a time."""
 
 from torch import Tensor, nn

@@ -1,3 +1,4 @@
+# device: cpu
 """gdn_chunk_prefill on the CPU: the per-token recurrence, which needs no chunks."""
 
 import torch

@@ -1,3 +1,4 @@
+# device: cpu
 """hyenadna_classifier on the CPU: the mixer's convolutions and gates in one C++ function.
 
 The long convolution is summed directly, which suits the short rows that the CPU is given.
