@@ -123,7 +123,8 @@ def test_accepted_jobs_and_a_waiting_client_survive_the_server(tmp_path, ending)
     with serving.server(tmp_path, "--workers", "1") as http:
         ended = post(http, WRONG, wait=200).json()
         blocker, waiting = post(http, HANGS).json(), post(http, RIGHT).json()
-        words = f"submit mine.py -p relu --check-only --runs laptop --server {http.url}".split()
+        words = f"submit mine.py -p relu --check-only --server {http.url}".split()
+        # It stores its run in the server's own folder.
         laptop = subprocess.Popen([*serving.KBENCH, *words], cwd=tmp_path)
         assert eventually(lambda: http.get("/health").json()["queued"] == 2, 60)
         http.process.send_signal(ending)

@@ -20,7 +20,9 @@ class Busy(errors.KbenchError):
 class Submission(Record):
     """An option that is left out has the server's value."""
 
-    model_config = ConfigDict(extra="forbid", defer_build=False)  # FastAPI warns of a deferred body.
+    model_config = ConfigDict(
+        extra="forbid", defer_build=False
+    )  # FastAPI warns of a deferred body.
 
     kernel_code: str
     """Python that defines ModelNew, a fenced block, or a whole chat reply."""

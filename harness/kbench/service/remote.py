@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import re
 import secrets
 import time
 from typing import Any
@@ -49,7 +50,10 @@ def evaluate(url: str, *, progress: Progress | None = None, **fields: Any) -> Ve
             with contextlib.suppress(httpx.HTTPError):
                 http.delete(f"/v1/jobs/{job.id}", timeout=2)
             raise
-    return job.result()
+    verdict = job.result()
+    if not re.fullmatch(r"\w[\w.-]*", verdict.id):  # It will name a folder on this machine.
+        raise MachineError(f"The server's verdict has the unusable id {verdict.id[:100]!r}.")
+    return verdict
 
 
 def _connect(url: str) -> httpx.Client:

@@ -1,4 +1,5 @@
 import contextlib
+import os
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -6,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Exit, Option, Typer
 
 from kbench.cli import options as shared
-from kbench.errors import UsageError
+from kbench.errors import MachineError, UsageError
 
 if TYPE_CHECKING:
     from kbench.verdict import Verdict
@@ -77,7 +78,12 @@ def submit(
         from kbench.cli import view
 
         view.show(Console(), verdict, kernels=profile)
-    folder = store.save(verdict, source, runs)
+    folder = runs / verdict.id
+    try:
+        store.save(verdict, source, runs)
+    except MachineError:
+        if not os.path.exists(folder / store.VERDICT):  # Else the server shares our runs.
+            raise
     if not as_json:
         print(f"Stored in {folder}")
     raise Exit(0 if verdict.ok else 1)

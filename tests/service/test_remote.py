@@ -1,0 +1,61 @@
+"""The client of a server, against scripted answers."""
+
+import httpx
+import pytest
+from kbench.errors import MachineError, ProblemError
+from kbench.service import remote
+from kbench.service.api import Fault, Job
+from service.serving import verdict
+
+
+def job(state, **fields):
+    body = Job(id="j", state=state, created=verdict().created, **fields)
+    return httpx.Response(200, content=body.model_dump_json())
+
+
+@pytest.fixture
+def ask(monkeypatch):
+    def ask(*script):
+        def answer(request):
+            ask.requests.append(request)
+            if isinstance(step := script[len(ask.requests) - 1], BaseException):
+                raise step
+            return step
+
+        ask.requests = []
+        http = httpx.Client(base_url="http://server.test", transport=httpx.MockTransport(answer))
+        monkeypatch.setattr(remote, "_connect", lambda url: http)
+        monkeypatch.setattr(remote.time, "sleep", lambda seconds: None)
+        return remote.evaluate("", kernel_code="")
+
+    return ask
+
+
+def test_retries_share_one_key(ask):
+    troubles = httpx.ReadError("lost"), httpx.Response(429), httpx.Response(502)
+    assert ask(*troubles, job("done", verdict=verdict())).status == "passed"
+    assert len({request.headers["Idempotency-Key"] for request in ask.requests}) == 1
+
+
+def test_an_interrupt_cancels_the_job(ask):
+    with pytest.raises(KeyboardInterrupt):
+        ask(job("queued"), KeyboardInterrupt(), job("cancelled"))
+    assert [request.method for request in ask.requests] == ["POST", "GET", "DELETE"]
+
+
+@pytest.mark.parametrize(
+    ("answer", "kind", "says"),
+    [
+        (httpx.ConnectError("refused"), MachineError, "Cannot reach"),
+        (httpx.Response(200, text="<html>"), MachineError, "did not answer as a kbench server"),
+        (job("done", verdict=verdict(id="../elsewhere")), MachineError, "unusable id"),
+        (
+            job("failed", fault=Fault(error="ProblemError", message="faulty")),
+            ProblemError,
+            "faulty",
+        ),
+    ],
+)
+def test_faults_keep_their_kind(ask, answer, kind, says):
+    with pytest.raises(kind, match=says):
+        ask(answer)
