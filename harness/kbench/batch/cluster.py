@@ -89,8 +89,8 @@ class RayPool:
                     worker.lost = _cause(error)
                 result.set_exception(HarnessError(f"A Ray worker was lost: {_cause(error)}"))
 
-        if self.device == "cpu" and request.options.device == "auto":
-            options = request.options.model_copy(update={"device": "cpu"})
+        if request.options.device == "auto":  # A node that has lost its card must not use its CPU.
+            options = request.options.model_copy(update={"device": self.device})
             request = request.model_copy(update={"options": options})
         worker.running.append(result)
         actor.judge.remote(request.model_dump_json()).future().add_done_callback(deliver)
