@@ -52,5 +52,8 @@ def _weigh(base: Result, head: Result, least: float) -> tuple[Outcome, str, floa
     detail = f"{ratio.value - 1:+.1%} in time, {base.time_us:.1f} µs to {head.time_us:.1f} µs"
     if ratio.value > 1 + least and ratio.low > 1:
         return "slower", detail, ratio.value
-    faster = ratio.value < 1 / (1 + least) and ratio.high < 1
-    return "faster" if faster else "same", detail, ratio.value
+    if ratio.value < 1 / (1 + least) and ratio.high < 1:
+        return "faster", detail, ratio.value
+    if abs(ratio.value - 1) > least:
+        detail += f", but the noise spans {ratio.low - 1:+.1%} to {ratio.high - 1:+.1%}"
+    return "same", detail, ratio.value
