@@ -79,12 +79,13 @@ for module in [importlib.util.module_from_spec(spec) for spec in specs]:
 
 
 @pytest.mark.skipif(torch.version.cuda is not None, reason="torch has loaded the real runtime")
-def test_launches_reach_the_runtime_even_from_two_extensions_of_one_name(warm, nvcc, tmp_path):
+@pytest.mark.parametrize("level", ["-O0", "-O3"])
+def test_launches_reach_the_runtime_from_two_extensions_of_one_name(level, warm, nvcc, tmp_path):
     fake, include = tmp_path / "fake.so", f"-I{machine().cuda}/include"
     subprocess.run(["c++", "-shared", "-fPIC", include, HERE / "fake_runtime.cpp", "-o", fake])
     libraries = []
     for number in (10, 11):
-        flags = [f"-DNUMBER={number}"]
+        flags = [f"-DNUMBER={number}", level]
         spec = inline_spec("m", "void go();", LAUNCHES, functions="go", extra_cuda_cflags=flags)
         result = build(spec, arch="9.0")
         assert (result.ok, result.reason) == (True, SPLIT), result.log

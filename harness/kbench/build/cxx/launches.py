@@ -37,7 +37,9 @@ def stub(source: Source, reader: Reader, kernel: Declaration) -> list[Edit]:
         for name, pack in _parameters(source, reader, kernel.parameters)
     )
     body = (
-        f"static const void* {MARKER}; void* kbench_arguments[] = {{{addresses}nullptr}}; "
+        # Only the assembly writes the marker, so an optimiser would take it for null and drop it.
+        f"static const void* {MARKER} __attribute__((used)); "
+        f"void* kbench_arguments[] = {{{addresses}nullptr}}; "
         f"::kbench::launch({MARKER}, kbench_arguments);"
     )
     void, brace = tokens[voids[0]], tokens[kernel.body]
