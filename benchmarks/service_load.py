@@ -58,6 +58,7 @@ class Load:
         self.server = subprocess.Popen(command, cwd=self.folder, stdout=subprocess.PIPE, text=True)
         self.url = self.server.stdout.readline().split()[2]
         self.port = httpx.URL(self.url).port
+        self.up = time.monotonic()
         self.life += 1
 
     def kill(self) -> None:
@@ -71,9 +72,10 @@ class Load:
             try:
                 self.http.get(f"{self.url}/health", timeout=5).raise_for_status()
                 self.health_s.append(time.monotonic() - began)
-            except httpx.HTTPError:
+            except httpx.HTTPError as error:
                 if life % 2 and life == self.life:
                     self.events.append("health failed")
+                    print(f"health: {error!r}, {began - self.up:.1f} s after the start", flush=True)
 
     def ask(self, method: str, path: str, **parts: object) -> dict:
         while not self.over.is_set():

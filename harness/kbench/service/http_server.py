@@ -56,7 +56,7 @@ def serve(
     capacity: int,
     announce: Callable[[str], None],
 ) -> None:
-    """Until SIGINT or SIGTERM. `announce` is given the URL once connections are taken."""
+    """Until SIGINT or SIGTERM. `announce` is given the URL once requests are answered."""
     cores = len(cards.cores())
     on_gpus = briefing.card(scope.options).device == "cuda"
     workers = workers or (min(cores, _WORKERS_PER_GPU * len(cards.gpus())) if on_gpus else cores)
@@ -68,8 +68,14 @@ def serve(
         raise MachineError(f"Cannot listen on {access.host}:{port}: {error.strerror}.") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     queue = Queue(runs, workers, capacity)
+    url = f"http://{f'[{access.host}]' if six else access.host}:{listener.getsockname()[1]}"
 
     class Server(uvicorn.Server):
+        async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+            await super().startup(sockets)
+            if self.started:
+                announce(url)
+
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
             queue.leave()  # Else those who wait for a job would hold the server up.
             await super().shutdown(sockets)
@@ -77,7 +83,6 @@ def serve(
 
     app = application(scope, queue, access)
     config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_GRACE_S)
-    announce(f"http://{f'[{access.host}]' if six else access.host}:{listener.getsockname()[1]}")
     Server(config).run([listener])
 
 
