@@ -5,13 +5,15 @@ import os
 import secrets
 import shutil
 from pathlib import Path
+from typing import TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from kbench.errors import MachineError, UsageError
 from kbench.problem import describe
 from kbench.verdict import Verdict
 
+Stored = TypeVar("Stored", bound=BaseModel)
 RUNS = Path("runs")
 VERDICT, SOURCE, LOG = "verdict.json", "solution.py", "log.txt"
 
@@ -46,17 +48,21 @@ def write_atomically(path: Path, content: str) -> None:
 
 def load(path: Path) -> Verdict:
     """Read a verdict from its file or its run's folder."""
-    file = path / VERDICT if path.is_dir() else path
+    return read(path / VERDICT if path.is_dir() else path, Verdict)
+
+
+def read(file: Path, kind: type[Stored]) -> Stored:
+    """Read any stored file that has a schema version."""
     try:
         data = json.loads(file.read_bytes())
         version = data.get("schema_version") if isinstance(data, dict) else None
         if isinstance(version, int) and version > 1:
             raise UsageError(f"{file} has schema version {version}: upgrade kbench to read it.")
-        return Verdict.model_validate(data)
+        return kind.model_validate(data)
     except OSError as error:
         raise UsageError(f"Cannot read {file}: {error.strerror}.") from None
     except ValidationError as error:
-        raise UsageError(f"{file} is not a verdict: {describe(error)}.") from None
+        raise UsageError(f"{file} is not a {kind.__name__.lower()}: {describe(error)}.") from None
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{file} is damaged: {error}.") from None
 

@@ -39,7 +39,8 @@ def test_a_run_is_printed_stored_whole_and_shown_again(kbench, tmp_path):
     assert (folder / "solution.py").read_text() == source
     assert "hello" in (folder / "log.txt").read_text()
     assert json.loads(kbench("show", verdict.id[-8:], "--json").stdout)["id"] == verdict.id
-    assert "on one core of the CPU" in kbench("show").stdout
+    ascii_locale = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    assert "on one core of the CPU" in kbench("show", env=ascii_locale).stdout
 
 
 @pytest.mark.parametrize(

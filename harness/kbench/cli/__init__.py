@@ -1,6 +1,7 @@
 """The command line. Each module of `commands` adds its own, and imports lazily what it needs."""
 
 import importlib
+import io
 import pkgutil
 import sys
 import traceback
@@ -45,6 +46,8 @@ for _module in pkgutil.iter_modules(commands.__path__):
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Whatever the locale, since JSON is UTF-8.
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         app()
     except KbenchError as error:

@@ -1,14 +1,12 @@
 """The contents of `leaderboard.json`. Names and reasons come from strangers: treat them as data."""
 
-import json
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import ConfigDict, Field, ValidationError
+from pydantic import ConfigDict, Field
 
-from kbench.errors import UsageError
-from kbench.problem import describe
+from kbench import store
 from kbench.verdict import PrecisionName, Record, Rules, Status
 
 FILE = "leaderboard.json"
@@ -168,11 +166,4 @@ class Leaderboard(Record):
 
 
 def load(file: Path) -> Leaderboard:
-    try:
-        return Leaderboard.model_validate(json.loads(file.read_bytes()))
-    except OSError as error:
-        raise UsageError(f"Cannot read {file}: {error.strerror}.") from None
-    except ValidationError as error:
-        raise UsageError(f"{file} is not a leaderboard: {describe(error)}.") from None
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{file} is damaged: {error}.") from None
+    return store.read(file, Leaderboard)

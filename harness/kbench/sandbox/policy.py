@@ -64,16 +64,10 @@ class Policy:
 
 def package_folders() -> list[str]:
     """The entries of `sys.path` that belong to the interpreter or hold installed packages."""
-    prefixes = (sys.prefix, sys.base_prefix)
-    return [
-        entry
-        for entry in sys.path
-        if os.path.isabs(entry)
-        and (
-            any(Path(entry).is_relative_to(Path(p, sys.platlibdir)) for p in prefixes)
-            or any(Path(entry).glob("*.dist-info"))
-        )
-    ]
+    entries = [Path(entry) for entry in sys.path if os.path.isabs(entry)]
+    roots = [Path(prefix, sys.platlibdir) for prefix in (sys.prefix, sys.base_prefix)]
+    roots += [entry for entry in entries if any(entry.glob("*.dist-info"))]
+    return [str(entry) for entry in entries if any(map(entry.is_relative_to, roots))]
 
 
 def _installation() -> list[Path]:
