@@ -4,15 +4,13 @@
 <run>/verdicts/<id>/    its one stored run: the best, or else the last
 """
 
-import json
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field, ValidationError
+from pydantic import Field
 
-from kbench.errors import UsageError
-from kbench.problem import describe
+from kbench import store
 from kbench.verdict import Identity, Mode, PrecisionName, Record, Rules, Status, Verdict
 
 TRAJECTORY = "trajectory.json"
@@ -125,16 +123,4 @@ class Trajectory(Record):
 
 def load(path: Path) -> Trajectory:
     """Read a trajectory from its file or its folder."""
-    file = path / TRAJECTORY if path.is_dir() else path
-    try:
-        data = json.loads(file.read_bytes())
-        version = data.get("schema_version") if isinstance(data, dict) else None
-        if isinstance(version, int) and version > 1:
-            raise UsageError(f"{file} has schema version {version}: upgrade kbench to read it.")
-        return Trajectory.model_validate(data)
-    except OSError as error:
-        raise UsageError(f"Cannot read {file}: {error.strerror}.") from None
-    except ValidationError as error:
-        raise UsageError(f"{file} is not a trajectory: {describe(error)}.") from None
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{file} is damaged: {error}.") from None
+    return store.read(path / TRAJECTORY if path.is_dir() else path, Trajectory)
