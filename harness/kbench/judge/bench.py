@@ -22,6 +22,7 @@ from kbench.problem import Shape
 from kbench.request import Request
 
 T = TypeVar("T")
+_LARGE_BYTES = 1 << 30
 
 
 @dataclass
@@ -146,6 +147,10 @@ class Bench:
             side.release()
         gc.collect()
         torch.cuda.empty_cache()
+
+    def free_if_large(self) -> None:
+        if self.device == "cuda" and torch.cuda.memory_reserved() > _LARGE_BYTES:
+            self.free()
 
     def within_memory(self, work: Callable[[], T]) -> T:
         """Do `work`. If the card's memory runs out, do it once more in lean mode."""

@@ -19,7 +19,6 @@ _ILL_CONDITIONED = 0.02  # A wider case is dropped if the reference's own error 
 _MEANINGLESS = 0.1  # With an error above this, the reference cannot serve as one.
 _NOISE_ALLOWED = Limit(100.0, 1000.0)  # Where the right answer is 0 and the reference gives noise.
 _SATURATED = 1e-3  # A wider case's scale counts as at least this share of the stock output's.
-_FREE_FIRST_BYTES = 256 << 20
 
 
 @dataclass
@@ -99,8 +98,7 @@ class Checker:
             limit = self.limit(case, name, want, wider=wider, rescaled=rescaled)
             hearing.outputs.append(Output(name, got, want, limit, self._measure(got, want, limit)))
         if hearing.wrong and self._bench.options.rules == "kbench":
-            if sum(want.nbytes for _, _, want in pairs) + trial.inputs.bytes > _FREE_FIRST_BYTES:
-                self._bench.free()
+            self._bench.free_if_large()
             self._calibrate(case, trial, hearing, hearing.outputs[:returned], wider)
             if hearing.wrong and not hearing.ill_conditioned:
                 self._excuse_unstable(trial, hearing, hearing.outputs[:returned])

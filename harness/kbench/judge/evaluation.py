@@ -16,7 +16,6 @@ from kbench.judge.session import Session, versions
 from kbench.judge.timing import Measurement
 from kbench.verdict import Precision, Status, Verdict
 
-_SMALL_BYTES = 512 << 20  # A problem that moves more frees its memory while it waits for a build.
 _MOST_KERNELS = 50
 
 
@@ -43,12 +42,11 @@ def _evaluate(session: Session) -> None:
     session.enter("reference")
     bench = open_bench(session)
     checks = Checks(bench, verdict)
+    verdict.audit = bench.within_memory(lambda: audit.quick(bench, checks))
+    session.await_builds(before=bench.free_if_large)
+    # Only now, since a solution could use its builds to disturb what will be subtracted.
     timed = bench.problem.timed if options.mode == "full" else []
     measurements = [timing.prepare(bench, shape) for shape in timed]
-    verdict.audit = bench.within_memory(lambda: audit.quick(bench, checks))
-    if any(m.traffic.total > _SMALL_BYTES for m in measurements) or not timed:
-        session.before_parking = bench.free
-    session.await_builds()
 
     session.enter("load")
     jit = JitStore(verdict.solution.sha256, session.card.name, str(versions()))

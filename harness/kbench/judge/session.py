@@ -104,7 +104,6 @@ class Session:
         self.solution.handlers["build"] = self._build
         self.builds: Builds | None = None
         self.loaded = False  # Whether any of the solution's code has run.
-        self.before_parking: Callable[[], None] = lambda: None
         self._lock: Lock | None = None
 
     def enter(self, stage: Stage, detail: str = "") -> None:
@@ -132,9 +131,10 @@ class Session:
         self.card = self._lock.card
         self.builds.arch, self.verdict.machine.card = self.card.capability, self.card.name
 
-    def await_builds(self) -> None:
+    def await_builds(self, before: Callable[[], None]) -> None:
+        """`before` runs if the card has to be left to others meanwhile."""
         if self.builds and self.builds.pending:
-            self.before_parking()
+            before()
             with self._card_free():
                 self.builds.await_all()
 

@@ -1,5 +1,6 @@
 """A runner on a card. Outputs stay where they are: the judge maps the memory that holds them."""
 
+import gc
 import os
 from collections.abc import Callable
 from typing import Any
@@ -109,6 +110,7 @@ class CardBackend(Backend):
 
     def release(self) -> None:
         self._windows.clear()
+        gc.collect()
         torch.cuda.empty_cache()
 
     def tick(self) -> None:
