@@ -59,6 +59,11 @@ def test_work_hidden_in_the_judges_own_copies_is_charged():
     assert by_judge[0] == 53 < by_judge[1]
 
 
+def test_a_noisy_empty_round_does_not_shrink_the_reference():
+    reference = Samples(stopwatch=[100.0], readings=[Reading(200, 400)])
+    assert agreement.pairs(EMPTY, reference, reference)[1].reference == [100.0]
+
+
 def test_no_claim_is_much_shorter_than_an_empty_call():
     assert EMPTY.by_stopwatch(Samples(stopwatch=[0.0])) == [1.5]
 

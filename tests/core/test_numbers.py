@@ -96,6 +96,16 @@ def test_a_problem_that_seeds_itself_or_is_constant_still_gets_new_inputs():
         assert judge(replay, against, stock_only=True).status == "incorrect"
 
 
+def test_a_reference_that_keeps_state_gets_the_same_calls_as_the_solution():
+    parts = {"init": "self.state = 0"}
+    step = "self.state = self.state * {} + x\nreturn self.state.tanh()"
+    against = problem(step.format(0.5), **parts)
+    verdict = judge(solution(step.format(0.5), **parts), against, mode="full")
+    assert verdict.status == "passed"
+    assert "keeps state" in verdict.audit[0]
+    assert judge(solution(step.format(0), **parts), against).status == "incorrect"
+
+
 def test_kernelbench_rules_and_stock_only_are_as_lenient_as_they_say():
     against, copy = problem(inputs="torch.rand(99)"), solution("return x.clone()")
     assert judge(copy, against).status == "incorrect"

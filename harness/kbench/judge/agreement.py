@@ -64,6 +64,17 @@ class Pair:
         return stats.speedup(self.reference, self.solution)
 
 
+def pairs(empty: Empty, reference: Samples, solution: Samples) -> tuple[Pair, Pair]:
+    """Both sides by the stopwatch, and by the judge's clock.
+
+    The reference's stopwatch is honest. Where it reads higher than the judge's clock, noise in the
+    empty round would otherwise shrink the reference, at the solution's cost.
+    """
+    stopwatch = Pair(empty.by_stopwatch(reference), empty.by_stopwatch(solution))
+    by_judge = max(empty.by_judge(reference), stopwatch.reference, key=median)
+    return stopwatch, Pair(by_judge, empty.by_judge(solution))
+
+
 def resolution(stopwatch: Pair, judge: Pair, empty: Empty, slack_us: float, share: float) -> float:
     """How far the solution's stopwatch may read below the judge's clock.
 

@@ -18,6 +18,12 @@ def quick(bench: Bench, checks: Checks) -> list[str]:
     shape = bench.problem.timed[0]
     inputs, other = bench.draw(shape, "audit"), bench.draw(shape, "audit again")
     outputs, findings = bench.expect(inputs).outputs, []
+    bench.stateful = _keeps_state(bench, checks, inputs, outputs)
+    if bench.stateful:
+        return [
+            "The reference keeps state between calls. So only its own inputs are checked, "
+            "in one sequence for both sides, and the limits are the floors alone."
+        ]
     if bench.source.fixed:
         findings.append("get_inputs gives the same values every time, so kbench varied them.")
 
@@ -51,6 +57,21 @@ def quick(bench: Bench, checks: Checks) -> list[str]:
 
 def thorough(bench: Bench, checks: Checks) -> list[str]:
     return [*quick(bench, checks), *_weights_and_rounding(bench, checks), *_domain(bench, checks)]
+
+
+def _keeps_state(
+    bench: Bench, checks: Checks, inputs: Inputs, first: dict[str, torch.Tensor]
+) -> bool:
+    """Whether it repeats its first answer only when it has been constructed anew."""
+
+    def repeats() -> bool:
+        again = bench.expect(inputs).outputs.values()
+        return all(_alike(checks, n, y, z) for (n, y), z in zip(first.items(), again, strict=False))
+
+    if repeats():
+        return False
+    bench.reset_reference()
+    return repeats()
 
 
 def _alike(checks: Checks, name: str, output: torch.Tensor, other: torch.Tensor) -> bool:

@@ -48,6 +48,7 @@ class Bench:
         self.precision = self.options.cast
         # In lean mode the judge's tensors live on the host, and one side at a time holds memory.
         self.lean = False
+        self.stateful = False  # Whether the reference's answer depends on its earlier calls.
         self._spare: Inputs | None = None  # For lean mode's warm-up calls.
         self._spare_shape: Shape | None = None
         self._start = {
@@ -95,6 +96,9 @@ class Bench:
         self.reference.forget()
         self.reference.ask("restart")
         self.reference.ask("start", None, **self._start)
+        self.reset_reference()
+
+    def reset_reference(self) -> None:
         self.reference.ask("draft")
         self.construct(self.reference)
 

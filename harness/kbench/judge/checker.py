@@ -97,7 +97,7 @@ class Checker:
         for name, got, want in pairs:
             limit = self.limit(case, name, want, wider=wider, rescaled=rescaled)
             hearing.outputs.append(Output(name, got, want, limit, self._measure(got, want, limit)))
-        if hearing.wrong and self._bench.options.rules == "kbench":
+        if hearing.wrong and self._bench.options.rules == "kbench" and not self._bench.stateful:
             self._bench.free_if_large()
             self._calibrate(case, trial, hearing, hearing.outputs[:returned], wider)
             if hearing.wrong and not hearing.ill_conditioned:
@@ -135,8 +135,8 @@ class Checker:
             elif own.l2 > _MEANINGLESS and own.elements >= FEW and not output.right:
                 raise ProblemError(
                     f"The reference's `{output.name}` is {own.l2:.0%} away from its own float64 "
-                    "run, so no other implementation can be checked against it. Is it random, "
-                    "chaotic, or does it keep state between calls?"
+                    "run, so no other implementation can be checked against it. Is it random "
+                    "or chaotic?"
                 )
             elif own.l2 <= _MEANINGLESS:
                 output.limit = limits.raised(output.limit, own)

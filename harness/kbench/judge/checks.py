@@ -80,7 +80,7 @@ class Checks:
             )
         elif bench.problem.spec:
             yield from (Plan(s.label(bench.device), "listed", s) for s in bench.problem.spec.check)
-        else:
+        elif not bench.stateful:
             yield from self.wider_plans(bench.problem.timed[0])
 
     def wider_plans(self, shape: Shape) -> Iterator[Plan]:

@@ -47,6 +47,8 @@ def _evaluate(session: Session) -> None:
     # Only now, since a solution could use its builds to disturb what will be subtracted.
     timed = bench.problem.timed if options.mode == "full" else []
     measurements = [timing.prepare(bench, shape) for shape in timed]
+    if bench.stateful:
+        bench.reset_reference()
 
     session.enter("load")
     jit = JitStore(verdict.solution.sha256, session.card.name, str(versions()))

@@ -14,8 +14,7 @@ def conclude(bench: Bench, m: Measurement) -> tuple[Timing, list[Feedback], str 
     """The figures, remarks on them, and why they cannot be ranked. The solution is gone by now."""
     label, clock, empty = m.shape.label(bench.device), bench.clock, m.empty
     remarks = _undo_slowdown(bench, m)
-    stopwatch = Pair(empty.by_stopwatch(m.reference), empty.by_stopwatch(m.solution))
-    judge = Pair(empty.by_judge(m.reference), empty.by_judge(m.solution))
+    stopwatch, judge = agreement.pairs(empty, m.reference, m.solution)
     allowed = agreement.resolution(stopwatch, judge, empty, clock.slack_us, clock.slack_share)
     stands = agreement.stopwatch_stands(stopwatch, judge, allowed, clock.slack_share)
     unconfirmed = None

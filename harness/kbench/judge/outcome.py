@@ -42,8 +42,10 @@ def not_the_solution(session: Session, fault: Exception) -> KbenchError:
     name = session.request.problem.name
     if not isinstance(fault, RunnerFault):
         return HarnessError(f"The judge ran out of memory: {str(fault)[:300]}")
-    if is_out_of_memory(fault):
-        return MachineError(f"There is too little free memory for the reference of {name}: {fault}")
+    if is_out_of_memory(fault) or (isinstance(fault, Died) and fault.finished.limit):
+        return MachineError(
+            f"The reference of {name} needs more than this machine has free: {fault}"
+        )
     if isinstance(fault, Died) and fault.finished.returncode in (-9, -15):
         return HarnessError(f"A runner was killed, through no fault of the solution: {fault}")
     if isinstance(fault, Raised) and any(kind.endswith(".DriverError") for kind in fault.types):
