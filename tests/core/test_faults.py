@@ -1,6 +1,7 @@
 """Whatever goes wrong, the message is true, nothing is left over, and the next run is unharmed."""
 
 import errno
+import functools
 import os
 import signal
 import subprocess
@@ -91,7 +92,11 @@ def test_control_c(name, warm, tmp_path):
     (tmp_path / "s.py").write_text(solution(HANG.format(name=name)))
     (tmp_path / "p.py").write_text(problem().source)
     command = [sys.executable, "-m", "kbench", "submit", "s.py", "-p", "p.py", "--device", "cpu"]
-    with subprocess.Popen([*command, warm], cwd=tmp_path, stderr=subprocess.PIPE) as client:
+    # A job in a shell's background inherits SIGINT as ignored, which a terminal's does not.
+    as_in_a_terminal = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(
+        [*command, warm], cwd=tmp_path, stderr=subprocess.PIPE, preexec_fn=as_in_a_terminal
+    ) as client:
         runner = eventually(lambda: named(name), 60)
         processes = runner, judge_of(runner)
         client.send_signal(signal.SIGINT)
