@@ -9,7 +9,7 @@ import torch
 
 from kbench.device import Region, cuda, driver
 
-_HEAD_START_US = 300  # The judge keeps the card this long, while the runner queues its kernels.
+_HEAD_START_US = 550  # The judge keeps the card this long, while the runner queues its kernels.
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ def wrong_values(
         message += f" {patterns.worst(evidence)}"
         found = _explain(bench, trial, output, evidence)
     message = " ".join([message, *(pattern.finding for pattern in found)])
-    hint = " ".join(pattern.hint for pattern in found)
+    hint = " ".join(dict.fromkeys(pattern.hint for pattern in found))
     return error("wrong_values", message, hint or "Compare each step with the reference's forward.")
 
 

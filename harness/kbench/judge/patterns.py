@@ -62,7 +62,7 @@ def find(evidence: Evidence) -> list[Pattern]:
     """What the places of the errors say, then what their values say."""
     finders = (_unwritten, _constant, _lookalike, _swapped_axes, _factor_or_offset, _rounding)
     values = next(filter(None, (finder(evidence) for finder in finders)), None)
-    return [pattern for pattern in (_region(evidence.wrong), values) if pattern]
+    return [*_regions(evidence.wrong), *filter(None, [values])]
 
 
 def _thinned(tensor: torch.Tensor) -> torch.Tensor:
@@ -156,27 +156,26 @@ def _rounding(e: Evidence) -> Pattern | None:
     )
 
 
-def _region(wrong: torch.Tensor) -> Pattern | None:
+def _regions(wrong: torch.Tensor) -> list[Pattern]:
     count = int(wrong.count_nonzero())
     if count in (0, wrong.numel()):
-        return None
+        return []
     if count == 1:
-        return Pattern("Only this one element is wrong.", "Check the edges, and look for a race.")
+        return [Pattern("Only this one element is wrong.", "Check the edges, and look for a race.")]
     found = []
     for axis, size in enumerate(wrong.shape):
         hit = wrong.movedim(axis, 0).reshape(size, -1).any(dim=1).nonzero().flatten().cpu()
         # Scattered errors miss some indices by chance.
         if len(hit) < size and count >= 4 * len(hit) * (wrong.dim() > 1):
             pattern = _along(axis, size, hit)
-            found += [(len(hit) / size, axis, pattern)] if pattern else []
+            found += [pattern] if pattern else []
     if found:
-        return min(found, key=lambda entry: entry[:2])[2]
+        return found[:3]
     first = int(wrong.reshape(-1).byte().argmax())
     if first and count > 0.4 * (wrong.numel() - first) and first > wrong.numel() / 10:
-        return Pattern(
-            f"Only the tail is wrong: the last {wrong.numel() - first} elements in memory.", _TAIL
-        )
-    return None
+        tail = wrong.numel() - first
+        return [Pattern(f"Only the tail is wrong: the last {tail} elements in memory.", _TAIL)]
+    return []
 
 
 def _along(axis: int, size: int, hit: torch.Tensor) -> Pattern | None:

@@ -14,6 +14,7 @@ from kbench.wire import MAX_DESCRIPTORS, Channel, Message
 
 _POISON = 0xFF  # NaN in every floating-point type.
 _ARENA = 0  # Its number as a window.
+_LAUNCH_CYCLES = 700_000  # About 350 µs, for a host whose caches are cold to queue the call.
 
 
 class CardBackend(Backend):
@@ -47,6 +48,7 @@ class CardBackend(Backend):
             self.tick()
             torch.cuda.synchronize()
             self._flush.zero_()
+            torch.cuda._sleep(_LAUNCH_CYCLES)
             self._start.record()
             result = forward()
             self._end.record()

@@ -7,7 +7,7 @@ import contextlib
 import tarfile
 from pathlib import Path
 
-_FOLDER = ".triton"
+FOLDER = ".triton"
 
 
 def restore(descriptor: int) -> None:
@@ -22,6 +22,6 @@ def restore(descriptor: int) -> None:
 
 def save(descriptor: int) -> None:
     with open(descriptor, "wb") as file:
-        if (Path.home() / _FOLDER).is_dir():
+        if (Path.home() / FOLDER).is_dir():
             with tarfile.open(fileobj=file, mode="w") as archive:
-                archive.add(Path.home() / _FOLDER, _FOLDER)
+                archive.add(Path.home() / FOLDER, FOLDER)

@@ -75,6 +75,8 @@ class Runner:
         os.environ["CUDA_VISIBLE_DEVICES"] = visible
         self._device, self._precision = device, precision
         self._backend = (CardBackend if device == "cuda" else HostBackend)(self._channel)
+        # Triton was imported by the warm server, and has read that one's HOME.
+        os.environ["TRITON_CACHE_DIR"] = str(Path.home() / jit_cache.FOLDER)
         setup.set_flags(precision)
         extensions.install(self._request_build)
         setup.seed(setup.WEIGHT_SEED)
