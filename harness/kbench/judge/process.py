@@ -1,5 +1,6 @@
 """The judge's process: it serves one client, and ends when that client goes."""
 
+import contextlib
 import errno
 import os
 import secrets
@@ -23,14 +24,13 @@ from kbench.wire import Channel, Closed, Message
 
 def serve_client(connection: socket.socket, serve: Serve, scratch: Path) -> None:
     """The client sends the request, and the secrets only after the runners have been forked."""
-    channel, session = Channel(connection), None
+    channel, session, answered = Channel(connection), None, threading.Event()
     try:
         first = channel.receive()
         session = Session(Request.model_validate(first["request"]), serve, scratch, channel.send)
         channel.send({"forked": True})
         hidden = channel.receive()
-        watcher = threading.Thread(target=_exit_on_hangup, args=(connection,), daemon=True)
-        watcher.start()
+        threading.Thread(target=_exit_on_hangup, args=(connection, answered), daemon=True).start()
         os.environ.update(hidden["environment"])
         session.verdict.seed = hidden["seed"] or secrets.token_hex(16)
         result = _audit(session) if first["audit"] else _verdict(session)
@@ -39,12 +39,14 @@ def serve_client(connection: socket.socket, serve: Serve, scratch: Path) -> None
     except BaseException as error:
         fault = _classify(error)
         result = {"error": type(fault).__name__, "message": str(fault)}
-    try:
-        if session:
-            session.close()
+    if session:
+        session.reference.process.finish()
+        session.solution.process.close()
+    answered.set()
+    with contextlib.suppress(Closed):
         channel.send(result)
-    except Closed:
-        return
+    if session:  # Freeing a CUDA context is slow, and the client need not wait for this one.
+        session.reference.process.close()
 
 
 def _verdict(session: Session) -> Message:
@@ -70,9 +72,10 @@ def _classify(error: BaseException) -> KbenchError:
     return HarnessError("kbench failed:\n" + "".join(traceback.format_exception(error))[-3000:])
 
 
-def _exit_on_hangup(connection: socket.socket) -> None:
+def _exit_on_hangup(connection: socket.socket, answered: threading.Event) -> None:
     """Keepers and builders are signalled when the judge ends, and its locks go with it."""
     poller = select.poll()
     poller.register(connection, select.POLLRDHUP)
     poller.poll()
-    os._exit(1)
+    if not answered.is_set():
+        os._exit(1)

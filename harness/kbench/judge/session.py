@@ -151,10 +151,6 @@ class Session:
         verdict.seconds = {stage: round(seconds, 3) for stage, seconds in verdict.seconds.items()}
         return verdict
 
-    def close(self) -> None:
-        for peer in (self.solution, self.reference):
-            peer.process.close()
-
     def _build(self, message: Message) -> None:
         assert self.builds
         spec = self.builds.parse(message["build"])
