@@ -98,6 +98,18 @@ def test_whose_kernel_it_is(name, own):
     assert (kernel.own, kernel.launches, kernel.time_us) == (own, 2, 2.0)
 
 
+@pytest.mark.parametrize(
+    ("blocks", "own_us", "library_us", "share"),
+    [(1, 2, 18, 0), (64, 2, 18, 0.1), (1, 6, 18, 0.25), (1, 2, 2, 0.5), (1, 2, 0, 1)],
+)
+def test_a_token_launch_earns_no_share(blocks, own_us, library_us, share):
+    launches = [
+        {"name": "fused", "time_us": own_us, "grid": [blocks, 1, 1]},
+        {"name": "nvjet_tst_128x256_64x4", "time_us": library_us},
+    ]
+    assert ownership.own_share(ownership.summarise(launches, SOURCE)) == share
+
+
 def test_a_kernel_that_is_never_launched_is_named():
     launches = [{"name": name, "time_us": 1.0} for name in ("void sgemm_tiled<4>(float*)", "fused")]
     (remark,) = ownership.never_launched(ownership.summarise(launches, SOURCE), SOURCE)

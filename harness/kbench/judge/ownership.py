@@ -11,6 +11,9 @@ from kbench.verdict import Feedback, Kernel
 
 # Low enough for a fused epilogue after a library's convolution, and too high for a token kernel.
 LEAST_SHARE = 0.05
+# An idle launch lasts up to this long, which is that share of any call under 60 µs.
+_TOKEN_US = 3.0
+_DWARFED_US = 10.0
 _LIBRARY = re.compile(
     r"^\[mem|^aten::|^prims?::|\bat::|\bat_cuda_detail\b|\bc10::|cudnn|cublas|nvjet|xmma|^triton_"
     r"|cutlass::Kernel|cutlass_\d|cutlass3x|cutlass__|^(void )?(sm\d+|ampere|volta|turing|hopper)_"
@@ -60,8 +63,12 @@ def summarise(claim: Any, source: str) -> list[Kernel] | None:
 
 
 def own_share(kernels: list[Kernel]) -> float:
+    """Beside real work by a library, a brief launch of one block counts for nothing."""
     total = sum(kernel.time_us for kernel in kernels)
-    return sum(kernel.time_us for kernel in kernels if kernel.own) / total if total else 0.0
+    own = [kernel for kernel in kernels if kernel.own]
+    if total - sum(kernel.time_us for kernel in own) > _DWARFED_US:
+        own = [k for k in own if k.grid != (1, 1, 1) or k.time_us > _TOKEN_US * k.launches]
+    return sum(kernel.time_us for kernel in own) / total if total else 0.0
 
 
 def never_launched(kernels: list[Kernel], source: str) -> list[Feedback]:
