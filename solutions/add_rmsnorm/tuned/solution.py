@@ -21,6 +21,12 @@ __device__ float widen(__half value) { return __half2float(value); }
 __device__ void narrow(float& to, float value) { to = value; }
 __device__ void narrow(__half& to, float value) { to = __float2half(value); }
 
+template <typename P>
+__device__ void store(P* to, const P& value) {
+    if constexpr (sizeof(P) == 16) __stcg((int4*)to, (const int4&)value);
+    else *to = value;
+}
+
 __device__ float warp_sum(float value) {
     for (int distance = 16; distance > 0; distance /= 2)
         value += __shfl_xor_sync(~0u, value, distance);
@@ -73,7 +79,6 @@ __global__ void __launch_bounds__(1024) add_rmsnorm_kernel(const Arguments args)
             narrow(sums[n].values[i], sum);
             squares += sum * sum;
         }
-        residual_out[at] = sums[n];
     }
     const float inverse_rms = rsqrtf(block_sum(squares) / args.hidden + args.eps);
 
@@ -85,7 +90,8 @@ __global__ void __launch_bounds__(1024) add_rmsnorm_kernel(const Arguments args)
             const float normalised = widen(sums[n].values[i]) * inverse_rms;
             narrow(scaled.values[i], normalised * widen(scaled.values[i]));
         }
-        out[at] = scaled;
+        store(residual_out + at, sums[n]);
+        store(out + at, scaled);
     }
 }
 
