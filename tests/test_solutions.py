@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from judging import words
-from kbench import Request, evaluate
+from kbench import Request, catalog, evaluate, starter
 
 ROOT = Path(__file__).parents[1]
 MUTANTS = tomllib.loads((ROOT / "tests/problems/mutants.toml").read_text())["mutant"]
@@ -47,3 +47,13 @@ def test_a_mutant_is_incorrect(mutant):
     print(verdict.summary)
     assert verdict.status == "incorrect", verdict.feedback
     assert FEEDBACK.get(mutant["name"].removeprefix("cpu_"), "") in words(verdict)
+
+
+@pytest.mark.parametrize(
+    "pooled", ["self.ln_f(x).mean(1, True)", "self.ln_f(x.mean(1, True))"], ids=["after", "before"]
+)
+def test_mean_pooling_is_named_on_either_side_of_the_last_norm(pooled):
+    problem = catalog.load("hyenadna_classifier")
+    source = starter.solution_for(problem).replace("self.ln_f(x)", f"{pooled}.expand_as(x)")
+    verdict = evaluate(Request.from_text(source, problem, device="cpu", mode="check"))
+    assert FEEDBACK["mean_pooling"] in words(verdict)
