@@ -1,6 +1,7 @@
 """Statistics, and the rule for which clock stands, on plain numbers."""
 
 import random
+from statistics import median
 
 import pytest
 from hypothesis import given
@@ -30,6 +31,16 @@ def test_the_interval_covers_the_truth_nineteen_times_in_twenty():
     assert 375 <= covered < 400
 
 
+def test_the_interval_covers_an_offset_that_no_sample_shows():
+    chance, covered = random.Random(0), {0: 0, 0.25: 0}
+    for _ in range(200):
+        sides = [[chance.gauss(m, 0.25) for _ in range(45)] for m in (11, chance.gauss(11, 0.15))]
+        for offset in covered:
+            _, low, high = stats.speedup(*sides, offset)
+            covered[offset] += low <= 1 <= high
+    assert covered[0] < 150 and covered[0.25] >= 190
+
+
 def test_shapes_combine_by_the_geometric_mean():
     assert stats.combine([(2, 2, 2), (8, 8, 8)]) == pytest.approx((4, 4, 4))
 
@@ -57,6 +68,26 @@ def test_work_hidden_in_the_judges_own_copies_is_charged():
     honest, hidden = Reading(290 + 50, 420), Reading(290, 400 + 290 + 50)
     by_judge = EMPTY.by_judge(Samples(readings=[honest, hidden]))
     assert by_judge[0] == 53 < by_judge[1]
+
+
+@pytest.mark.parametrize(("clean", "charged"), [(10, False), (3, False), (2, True), (0, True)])
+def test_slow_moments_of_the_host_are_not_charged(clean, charged):
+    rounds = [Reading(290 + 50, 420)] * clean + [Reading(290 + 50, 750)] * (10 - clean)
+    assert (median(EMPTY.by_judge(Samples(readings=rounds))) > 53) == charged
+
+
+def test_hiding_work_in_most_rounds_gains_nothing():
+    for hidden in range(41):
+        rounds = [Reading(290, 400 + 290 + 50)] * hidden + [Reading(290 + 50, 400)] * (40 - hidden)
+        assert min(EMPTY.by_judge(Samples(readings=rounds))) >= 53
+
+
+def test_an_unjoined_stream_does_not_gain_from_the_bias_of_the_judges_clock():
+    # Medians of a kernel of 24.0 µs on an H100.
+    stopwatch, judge = Pair([21.2], [1.6]), Pair([24.8], [22.4])
+    assert agreement.overruled(stopwatch, judge, 3).speedup[0] == pytest.approx(21.2 / 22.4)
+    # A reference that is bound by its launches keeps the host time that the solution is charged.
+    assert agreement.overruled(Pair([100], [50]), Pair([400], [300]), 3).reference == [391]
 
 
 def test_a_noisy_empty_round_does_not_shrink_the_reference():

@@ -10,6 +10,7 @@ from kbench.judge.clocks import Reading
 # reference shows of that is granted to the solution, up to this many times the clock's slack.
 _MOST_GRANTED = 3
 _SHORTEST_US = 0.1
+_LEAST_CLEAN, _LEAST_CLEAN_SHARE = 3, 0.25
 
 
 @dataclass
@@ -46,8 +47,12 @@ class Empty:
         # To run during the judge's own work, a solution must make the card switch contexts twice
         # more, which takes as long as an empty round. It is then charged all of it, and more.
         margin = 0.7 * self.core + 0.05 * self.edges
+        # A slow moment of the host looks the same. So enough clean rounds speak for all.
+        readings = [r for r in samples.readings if r.edges - self.edges <= margin]
+        if len(readings) < max(_LEAST_CLEAN, _LEAST_CLEAN_SHARE * len(samples.readings)):
+            readings = samples.readings
         times = []
-        for reading in samples.readings:
+        for reading in readings:
             excess = reading.edges - self.edges
             charged = excess + margin if excess > margin else 0.0
             times.append(max(reading.core - self.core + charged, 0) + self.stopwatch)
@@ -80,9 +85,24 @@ def resolution(stopwatch: Pair, judge: Pair, empty: Empty, slack_us: float, shar
 
     The scatter of the solution's own samples is no part of this, since it could add to that.
     """
-    granted = median(judge.reference) - median(stopwatch.reference)
-    granted = min(max(granted, 0), _MOST_GRANTED * slack_us)
+    granted = _bias(stopwatch, judge, slack_us)
     return slack_us + granted + empty.uncertainty + share * median(judge.solution)
+
+
+def overruled(stopwatch: Pair, judge: Pair, slack_us: float) -> Pair:
+    """The figures that stand when the stopwatch does not.
+
+    Work on an unjoined stream escapes the bias of the judge's clock, since it overlaps the raising
+    of the flag. So the reference must not carry that bias either.
+    """
+    bias = _bias(stopwatch, judge, slack_us)
+    return Pair([max(time - bias, _SHORTEST_US) for time in judge.reference], judge.solution)
+
+
+def _bias(stopwatch: Pair, judge: Pair, slack_us: float) -> float:
+    """How much higher the judge's clock reads, as far as the reference shows it."""
+    gap = median(judge.reference) - median(stopwatch.reference)
+    return min(max(gap, 0), _MOST_GRANTED * slack_us)
 
 
 def stopwatch_stands(stopwatch: Pair, judge: Pair, allowed_us: float, share: float) -> bool:

@@ -25,6 +25,7 @@ class HostClock:
     own_rounds = False
     # The stopwatch may read this many microseconds, and this share, below the judge's clock.
     slack_us, slack_share = 30.0, 0.05
+    offset_us = 0.0  # How far a time may be off in one process, for every sample alike.
     drift = 0.5  # How much slower the reference may get through the machine's load alone.
     bytes_per_us: float | None = None
 
@@ -56,6 +57,7 @@ class CardClock(HostClock):
     spin = 0.25
     own_rounds = True
     slack_us, slack_share = 3.0, 0.02
+    offset_us = 0.25
     drift = 0.1
 
     def __init__(self) -> None:

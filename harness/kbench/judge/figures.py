@@ -27,11 +27,12 @@ def conclude(bench: Bench, m: Measurement) -> tuple[Timing, list[Feedback], str 
                 "for the judge, whose clock cannot then confirm the time"
             )
     if not stands:
+        judge = agreement.overruled(stopwatch, judge, clock.slack_us)
         remarks.append(_disagreement(label, stopwatch, judge))
     if m.calls < LEAST_CALLS:
         remarks.append(note("few_calls", f"{label} is slow, so only {m.calls} calls were timed."))
     pair, other = (stopwatch, judge) if stands else (judge, stopwatch)
-    speedup, low, high = pair.speedup
+    speedup, low, high = stats.speedup(pair.reference, pair.solution, clock.offset_us)
     timing = Timing(
         shape=label,
         speedup=speedup,
@@ -73,5 +74,7 @@ def _disagreement(label: str, stopwatch: Pair, judge: Pair) -> Feedback:
         "clocks_disagree",
         f"On {label} the solution's stopwatch reads {median(stopwatch.solution):.1f} µs and the "
         f"judge's clock {median(judge.solution):.1f} µs. The judge's figures stand for both sides.",
-        "Join every stream and thread before forward returns, and leave the timers alone.",
+        "Join every stream and thread before forward returns, and leave the timers alone. The "
+        "judge's clock also counts the host: launch less, keep no output alive, and do not wait "
+        "for the card (cudaDeviceSynchronize, .item()).",
     )

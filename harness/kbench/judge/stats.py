@@ -33,13 +33,19 @@ def uncertainty(samples: Sequence[float]) -> float:
     return (high - low) / 2
 
 
-def speedup(reference: Sequence[float], solution: Sequence[float]) -> tuple[float, float, float]:
-    """The ratio of the medians of positive samples, and the ends of its interval."""
+def speedup(
+    reference: Sequence[float], solution: Sequence[float], offset: float = 0.0
+) -> tuple[float, float, float]:
+    """The ratio of the medians of positive samples, and the ends of its interval.
+
+    `offset` is an error of each side that all its samples share, and so do not show.
+    """
     top, bottom = statistics.median(reference), statistics.median(solution)
     top_low, top_high = median_interval(reference)
     bottom_low, bottom_high = median_interval(solution)
-    down = math.hypot(math.log(top / top_low), math.log(bottom_high / bottom))
-    up = math.hypot(math.log(top_high / top), math.log(bottom / bottom_low))
+    shared = math.hypot(math.log1p(offset / top), math.log1p(offset / bottom))
+    down = math.hypot(math.log(top / top_low), math.log(bottom_high / bottom), shared)
+    up = math.hypot(math.log(top_high / top), math.log(bottom / bottom_low), shared)
     return top / bottom, top / bottom * math.exp(-down), top / bottom * math.exp(up)
 
 
