@@ -122,6 +122,13 @@ def test_a_timeout_leaves_no_process(name):
     assert named(name) is None
 
 
+def test_a_hang_under_the_profiler_alone_does_not_fail_a_solution():
+    forward = "while torch.autograd._profiler_enabled():\n    pass\nreturn x.relu()"
+    verdict = judge(solution(forward), mode="full", timeout=5)
+    assert (verdict.status, verdict.ranked) == ("passed", False)
+    assert "the profiled call did not end" in words(verdict)
+
+
 def test_the_reference_does_not_use_up_the_timeout():
     slow = problem("time.sleep(0.3)\nreturn x.relu()", prelude="import time")
     assert judge(against=slow, timeout=1.5).ok

@@ -15,7 +15,7 @@ from kbench.judge import deadline
 from kbench.judge.clocks import CardClock, HostClock
 from kbench.judge.failure import Failed
 from kbench.judge.inputs import Inputs, Source
-from kbench.judge.peer import Peer, Raised
+from kbench.judge.peer import Peer, Raised, TimedOut
 from kbench.judge.reference import Reference
 from kbench.judge.side import Call, Side
 from kbench.problem import Shape
@@ -23,6 +23,7 @@ from kbench.request import Request
 
 T = TypeVar("T")
 _LARGE_BYTES = 1 << 30
+_PROFILE_PATIENCE_S = 10  # Beyond all the time that the solution has taken so far.
 
 
 @dataclass
@@ -132,13 +133,23 @@ class Bench:
         return call
 
     def profile(self) -> object:
-        """The solution's claim of the launches in one call, at the shape that was timed last."""
+        """The solution's claim of the launches in one call, at the shape that was timed last.
+
+        None if the call hangs, which may be the profiler's doing: its callbacks need Python's
+        lock, so they block a launch from a thread that the holder of that lock waits for.
+        """
         if self.lean:
             inputs = self.draw(self.problem.timed[-1], "profile")
             self.solution.call(
                 inputs, self.expect(inputs), home=self.home, by_judge=False, poison=False
             )
-        return self.solution.ask("profile").get("launches")
+        peer = self.solution.peer
+        peer.budget = min(peer.budget, self.options.timeout - peer.budget + _PROFILE_PATIENCE_S)
+        try:
+            return self.solution.ask("profile").get("launches")
+        except TimedOut:
+            peer.process.close()
+            return None
 
     def dismiss_solution(self) -> None:
         self.solution.forget()

@@ -146,6 +146,9 @@ def _profile(verdict: Verdict, bench: Bench, code: str) -> None:
     kernels = ownership.summarise(bench.profile(), code)
     if kernels is None:
         verdict.unranked_reason = "its kernels could not be profiled"
+        message = "The profiler is missing, or the profiled call did not end."
+        hint = "Launch kernels from the thread that calls forward."
+        verdict.feedback.append(warning("not_profiled", message, hint))
         return
     verdict.kernels, share = kernels[:_MOST_KERNELS], ownership.own_share(kernels)
     verdict.own_kernel_share = share
