@@ -37,6 +37,11 @@ FAULTS = {
         "getCurrentCUDAStream|cuda",
     ),
     "missing instance": ("return y", "x.data_ptr<half>(); return y", "no data_ptr<__half>"),
+    "outdated dispatch": (
+        "return y",
+        'AT_DISPATCH_FLOATING_TYPES(x.type(), "f", [] {{}}); return y',
+        "write tensor.scalar_type()",
+    ),
     "unknown function": ('["run"]', '["ran"]', "names 'ran', which cpp_sources does not declare"),
     "other signature": ('Tensor x);"', 'Tensor x, int k);"', "run(at::Tensor, int) is declared"),
     "missing header": ("<torch/extension.h>", "<no_such_header.h>", "No such file"),

@@ -165,6 +165,29 @@ def test_feedback_names_the_pattern(forward, expected):
     assert expected in words(verdict)
 
 
+@pytest.mark.parametrize("forms", [("none", "tanh"), ("tanh", "none")])
+def test_feedback_names_the_other_gelu(forms):
+    reference, other = (f"return nn.GELU(approximate='{form}')(x)" for form in forms)
+    assert "GELU's other form" in words(judge(solution(other), problem(reference)))
+
+
+@pytest.mark.parametrize(
+    ("forward", "broken", "kept"),
+    [("x * 1.0002", "as a whole", "elements are"), ("x * torch.nan", "elements are", "as a whole")],
+)
+def test_feedback_names_only_the_limit_that_was_broken(forward, broken, kept):
+    verdict = judge(solution(f"return {forward}"), problem("return x * 1", "torch.rand(999) + 1"))
+    assert broken in verdict.summary and kept not in verdict.summary
+
+
+def test_one_number_that_agrees_by_chance_is_no_finding():
+    # The mean moves by about five times the limit, so one draw in six agrees with the first.
+    against = problem("return (x + y).mean()", "10 + torch.randn(4000) / 3, " * 2, arguments="x, y")
+    source = solution("return (x + y).mean()", arguments="x, y")
+    audits = [judge(source, against, seed=str(n), stock_only=True).audit for n in range(12)]
+    assert not any(audits)
+
+
 def test_the_audit_finds_what_a_problem_cannot_tell_apart():
     def audit(*arguments, **parts):
         return " ".join(client.audit(problem(*arguments, **parts), Options(device="cpu")))

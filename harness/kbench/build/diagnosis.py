@@ -44,6 +44,8 @@ def _diagnose(
     message = error.text
     if note := next(filter(_USEFUL_NOTE.match, error.notes), None):
         message += f" ({note})"
+    if "DeprecatedTypeProperties" in message:
+        message += ": write tensor.scalar_type() in place of tensor.type()"
     line, excerpt = None, ""
     if error.place:
         name, number = error.place

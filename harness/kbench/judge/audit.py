@@ -1,6 +1,7 @@
 """What a problem cannot tell apart."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -11,12 +12,13 @@ from kbench.judge.inputs import Inputs
 from kbench.model.weights import named_tensors
 
 _MOST_INPUTS = 12
+_CONFIRMATIONS = 3  # Draws for a finding on a few numbers, which can agree by chance.
 
 
 def quick(bench: Bench, checks: Checks) -> list[str]:
     """The findings that cost one call of the reference for each input."""
     shape = bench.problem.timed[0]
-    inputs, other = bench.draw(shape, "audit"), bench.draw(shape, "audit again")
+    inputs = bench.draw(shape, "audit")
     outputs, findings = bench.expect(inputs).outputs, []
     bench.stateful = _keeps_state(bench, checks, inputs, outputs)
     if bench.stateful:
@@ -27,13 +29,20 @@ def quick(bench: Bench, checks: Checks) -> list[str]:
     if bench.source.fixed:
         findings.append("get_inputs gives the same values every time, so kbench varied them.")
 
-    def unmoved(changed: Inputs) -> list[str]:
-        moved = bench.expect(changed).outputs.values()
-        return [
-            n for (n, y), z in zip(outputs.items(), moved, strict=False) if _alike(checks, n, y, z)
-        ]
+    other = bench.draw(shape, "audit again")
 
-    guessable = unmoved(other)
+    def unmoved(change: Callable[[Inputs], Inputs]) -> list[str]:
+        """The outputs that stay as they are, when `change` makes inputs of a new draw."""
+        names = list(outputs)
+        for number in range(1 + _CONFIRMATIONS):
+            drawn = bench.draw(shape, f"audit {number}") if number else other
+            moved = dict(zip(outputs, bench.expect(change(drawn)).outputs.values(), strict=False))
+            names = [n for n in names if n in moved and _alike(checks, n, outputs[n], moved[n])]
+            if all(outputs[name].numel() >= calibration.FEW for name in names):
+                break
+        return names
+
+    guessable = unmoved(lambda drawn: drawn)
     for name in guessable:
         findings.append(
             f"`{name}` is the same, within the limit, for every draw of the problem's own inputs: "
@@ -46,13 +55,16 @@ def quick(bench: Bench, checks: Checks) -> list[str]:
                 x.is_floating_point()
                 and x.shape == redrawn.shape
                 and not compare.identical(x, redrawn)
+                and len(unmoved(functools.partial(_replaced, inputs, position))) == len(outputs)
             ):
-                mixed = inputs.with_tensors(
-                    [*tensors[:position], redrawn, *tensors[position + 1 :]]
-                )
-                if len(unmoved(mixed)) == len(outputs):
-                    findings.append(f"No output depends on input {position}.")
+                findings.append(f"No output depends on input {position}.")
     return findings
+
+
+def _replaced(inputs: Inputs, position: int, other: Inputs) -> Inputs:
+    tensors, new = inputs.tensors, other.tensors[position]
+    tensors[position] = new if new.shape == tensors[position].shape else tensors[position]
+    return inputs.with_tensors(tensors)
 
 
 def thorough(bench: Bench, checks: Checks) -> list[str]:

@@ -18,12 +18,7 @@ def wrong_values(
     bench: Bench, case: str, trial: Trial, output: Output, previous: dict[str, torch.Tensor]
 ) -> Feedback:
     """`previous` holds the solution's outputs of the call before, if they were kept."""
-    errors, limit = output.errors, output.limit
-    message = f"`{output.name}` is wrong on {case}: "
-    message += f"{errors.wrong:,} of {errors.elements:,} elements are beyond the limit"
-    if limit.l2 is not None:
-        message += f", and the error as a whole is {errors.l2:.2g} (limit {limit.l2:.2g})"
-    message += "."
+    message = f"`{output.name}` is wrong on {case}: {_extent(output)}."
     found: list[Pattern] = []
     with contextlib.suppress(torch.OutOfMemoryError):  # The verdict stands without a diagnosis.
         evidence = _gather(bench, trial, output, previous)
@@ -43,6 +38,16 @@ def changed_input(case: str, trial: Trial, position: int) -> Feedback:
         f"on {case}. The reference leaves that input alone.",
         "Write to a new tensor instead of in place, and check for stores out of bounds.",
     )
+
+
+def _extent(output: Output) -> str:
+    """Only the limits that were broken."""
+    errors, limit = output.errors, output.limit.l2
+    broken = [f"{errors.wrong:,} of {errors.elements:,} elements are beyond the limit"]
+    broken = broken if errors.wrong else []
+    if limit is not None and errors.l2 > limit:
+        broken.append(f"the error as a whole is {errors.l2:.2g} (limit {limit:.2g})")
+    return ", and ".join(broken)
 
 
 def _gather(

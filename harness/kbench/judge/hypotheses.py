@@ -5,9 +5,11 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.overrides import TorchFunctionMode
 
 from kbench.judge.inputs import Inputs
 from kbench.judge.patterns import Evidence, Pattern
@@ -50,6 +52,15 @@ def _mistakes(reference: Reference, inputs: Inputs) -> Iterator[Mistake]:
             ),
             lambda: reference.run(reference.copy().eval(), inputs),
         )
+    if "gelu" in reference.source.lower():
+        yield (
+            Pattern(
+                "It would be right with GELU's other form: tanh's approximation in place of erf, "
+                "or the reverse.",
+                "Unless it says approximate='tanh', GELU is 0.5 * x * (1 + erf(x / sqrt(2))).",
+            ),
+            functools.partial(_run_with_other_gelu, reference, inputs),
+        )
     widest = max(inputs.tensors, key=torch.Tensor.dim, default=torch.zeros(()))
     pairs = itertools.combinations(range(min(widest.dim(), 5)), 2)
     for i, j in sorted(pairs, key=lambda pair: pair[1] - pair[0]):  # Neighbours are likelier.
@@ -64,6 +75,20 @@ def _mistakes(reference: Reference, inputs: Inputs) -> Iterator[Mistake]:
                 ),
                 functools.partial(_run_swapped, reference, inputs, len(shape), i, j),
             )
+
+
+class _OtherGelu(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if func is torch.nn.functional.gelu:
+            kwargs["approximate"] = "none" if kwargs.get("approximate") == "tanh" else "tanh"
+        return func(*args, **kwargs)
+
+
+def _run_with_other_gelu(reference: Reference, inputs: Inputs) -> list[torch.Tensor]:
+    model = reference.copy()
+    with _OtherGelu():
+        return reference.run(model, inputs)
 
 
 def _run_swapped(

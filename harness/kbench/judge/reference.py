@@ -26,7 +26,7 @@ _STATISTICS = ("running_mean", "running_var")
 
 class Reference:
     def __init__(self, problem: Problem, scratch: Path, device: str, precision: str) -> None:
-        self.device, self._precision = device, precision
+        self.source, self.device, self._precision = problem.source, device, precision
         setup.set_flags(precision)
         setup.seed(setup.WEIGHT_SEED)
         try:
