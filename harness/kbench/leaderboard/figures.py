@@ -25,4 +25,5 @@ def conditions(of: Conditions) -> list[str]:
 
 
 def _number(value: float) -> str:
-    return f"{value:#.2g}" if value < 0.1 else f"{value:.2f}" if value < 100 else f"{value:.1f}"
+    decimals = 2 if value < 100 else 1 if value < 1000 else 0
+    return f"{value:#.2g}" if value < 0.1 else f"{value:.{decimals}f}"
