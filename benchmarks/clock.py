@@ -9,7 +9,7 @@ import statistics
 import subprocess
 import sys
 
-from kbench import Problem, Request, Verdict, evaluate
+from kbench import Problem, Request, Verdict, cards, evaluate
 
 MODEL = """
 import torch
@@ -100,6 +100,8 @@ if __name__ == "__main__":
     parser.add_argument("--kernels", nargs="+", choices=KERNELS, default=list(KERNELS))
     parser.add_argument("--runs", type=int, help="20 for null, and 4 halvings for forgery")
     args = parser.parse_args()
+    if not cards.gpus():
+        parser.error("this benchmark needs a CUDA card")
     if args.test == "null":
         null(args.kernels, args.runs or 20)
     else:
