@@ -172,7 +172,7 @@ def _connect(address: str) -> Any:
     try:
         import ray
     except ImportError:
-        raise MachineError("--ray needs Ray: pip install 'kbench-harness[ray]'.") from None
+        raise MachineError("--ray needs Ray: pip install ray.") from None
     host, _, port = address.removeprefix("ray://").rpartition(":")
     try:
         if port.isdigit():  # Ray itself would retry for minutes.
