@@ -57,9 +57,13 @@ def run(
     """Give each solution one verdict. `again` sets all the folder's verdicts aside first."""
     began, tally = time.monotonic(), Tally(len(found))
     with folder.owned():
-        manifest = _open(folder, found, options, pool, again)
+        if again:
+            for stored in store.find(folder.verdicts):
+                folder.supersede(stored)
+        earlier = samples.load(folder)
+        manifest = _open(earlier, found, options, pool)
         listed = {(entry.problem, entry.name): entry for entry in manifest.solutions}
-        waiting = _without_verdict(folder, found)
+        waiting = _without_verdict(earlier, found)
         tally.kept = len(found) - len(waiting)
         watch(tally, None)
         try:
@@ -81,13 +85,10 @@ def run(
 
 
 def _open(
-    folder: RunFolder, found: Sequence[Job | Skipped], options: Options, pool: Pool, again: bool
+    earlier: samples.Run, found: Sequence[Job | Skipped], options: Options, pool: Pool
 ) -> Manifest:
     settings = Settings.model_validate(options.model_dump() | {"device": pool.device})
-    if again:
-        for stored in store.find(folder.verdicts):
-            folder.supersede(stored)
-    earlier = samples.load(folder)
+    folder = earlier.folder
     if earlier.samples:
         _require_same(earlier.manifest.settings, earlier.samples[0], settings, folder)
     keys = [(sample.problem, sample.name) for sample in earlier.samples] + [*map(_key, found)]
@@ -115,10 +116,10 @@ def _require_same(
         )
 
 
-def _without_verdict(folder: RunFolder, found: Sequence[Job | Skipped]) -> list[Job | Skipped]:
+def _without_verdict(run: samples.Run, found: Sequence[Job | Skipped]) -> list[Job | Skipped]:
     """A verdict holds while its solution and its problem are unchanged."""
     jobs = {_key(job): job for job in found if isinstance(job, Job)}
-    run, held = samples.load(folder), set()
+    folder, held = run.folder, set()
     for stored in run.damaged:
         folder.supersede(stored)
     for sample in run.samples:
