@@ -12,6 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from kbench import Options
 from kbench.leaderboard import gate, judging, tree
 from kbench.paths import bundled
 
@@ -40,7 +41,7 @@ def main() -> int:
     arguments, start = parser.parse_args(), time.monotonic()
 
     with tempfile.TemporaryDirectory() as runs:
-        judge = judging.Judge(judging.options(device=arguments.device), Path(runs))
+        judge = judging.Judge(Options(device=arguments.device), Path(runs))
         key = ("add_rmsnorm", "tuned" if judge.card.device == "cuda" else "cpu")
         base = tree.read(str(bundled("solutions"))).solutions[key]
         slower = dataclasses.replace(

@@ -45,6 +45,20 @@ def cores() -> list[Card]:
     return [Card("cpu", str(core), name) for core in sorted(os.sched_getaffinity(0), reverse=True)]
 
 
+def usable(device: str, *, compile_only: bool = False) -> list[Card]:
+    """What `auto`, `cpu` or `cuda` stands for on this machine. Compiling needs no GPU."""
+    found = gpus() if device != "cpu" else []
+    if device == "cuda" and not found and not compile_only:
+        raise MachineError("No CUDA card was found. Run `kbench doctor`, or pass --device cpu.")
+    return found or cores()
+
+
+def numbered(found: list[Card], number: int) -> Card:
+    if number >= len(found):
+        raise MachineError(f"There is no card {number}: {len(found)} can be used.")
+    return found[number]
+
+
 class Lock:
     """Shared by all kbench processes of the machine. The kernel frees it when its owner dies."""
 

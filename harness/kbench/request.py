@@ -1,15 +1,25 @@
 """What to judge, and how."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from kbench import catalog, text
 from kbench.errors import UsageError
 from kbench.problem import Problem, describe
-from kbench.source import MAX_SOURCE_BYTES
+from kbench.source import MAX_READ_BYTES, bounded
 from kbench.verdict import Baseline, Mode, PrecisionName, Rules
+
+Checked = TypeVar("Checked", bound=BaseModel)
+
+
+def checked(kind: type[Checked], /, **fields: Any) -> Checked:
+    """From a user's words, so a bad one is a `UsageError`."""
+    try:
+        return kind(**fields)
+    except ValidationError as error:
+        raise UsageError(f"Bad option: {describe(error)}.") from None
 
 
 class Options(BaseModel):
@@ -66,15 +76,13 @@ class Request(BaseModel):
         **options: Any,
     ) -> "Request":
         """`options` are the fields of `Options`. Without `problem`, it is found from the text."""
-        source = text.normalise(source)[: MAX_SOURCE_BYTES + 1]  # Enough to be refused.
+        source = bounded(text.normalise(source))
         if problem is None:
             problem = catalog.infer(source)
         elif not isinstance(problem, Problem):
             problem = catalog.load(problem)
-        try:
-            return cls(source=source, problem=problem, name=name, options=Options(**options))
-        except ValidationError as error:
-            raise UsageError(f"Bad option: {describe(error)}.") from None
+        chosen = checked(Options, **options)
+        return checked(cls, source=source, problem=problem, name=name, options=chosen)
 
     @classmethod
     def from_file(
@@ -83,7 +91,7 @@ class Request(BaseModel):
         """As `from_text`. A folder stands for its `solution.py`."""
         path = Path(path).absolute()
         path = path / "solution.py" if path.is_dir() else path
-        source = text.read(path, "solution", limit=8 * MAX_SOURCE_BYTES + 8)
+        source = text.read(path, "solution", limit=MAX_READ_BYTES)
         name = path.parent.name if path.name == "solution.py" else path.stem
         options.setdefault("name", text.normalise(name))
         return cls.from_text(source, problem or catalog.infer(source, path), **options)

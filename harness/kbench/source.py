@@ -7,6 +7,7 @@ import warnings
 from dataclasses import dataclass
 
 MAX_SOURCE_BYTES = 1 << 20
+MAX_READ_BYTES = 8 * MAX_SOURCE_BYTES + 8  # Of a file: enough to be refused, in any encoding.
 _MAX_CANDIDATES = 8  # Bounds the parsing that one submission can cause.
 _FENCE = re.compile(r"([ \t]*)(`{3,}|~{3,})[ \t]*([\w+#-]*)[^`]*")
 _PYTHON = ("", "python", "py", "python3")
@@ -23,6 +24,11 @@ class _Block:
     start: int
     end: int
     indent: int = 0
+
+
+def bounded(text: str) -> str:
+    """No more than it takes for `extract` to refuse it."""
+    return text[: MAX_SOURCE_BYTES + 1]
 
 
 def extract(text: str) -> str:

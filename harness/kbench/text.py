@@ -46,6 +46,11 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
+def inert(cell: str) -> str:
+    """A spreadsheet runs a cell that starts like a formula, even in quotes."""
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+
 def shorten(text: str, limit: int) -> str:
     """At most `limit` characters, cut in the middle."""
     if len(text) <= limit:

@@ -9,10 +9,11 @@ from pathlib import Path
 from kbench import store
 from kbench.agent import trajectory as trajectories
 from kbench.agent.trajectory import TRAJECTORY, Outcome, Trajectory
+from kbench.batch.folder import VERDICTS
 from kbench.errors import MachineError, UsageError
 from kbench.verdict import Verdict
 
-TRAJECTORIES, VERDICTS = "trajectories", "verdicts"
+TRAJECTORIES = "trajectories"
 
 
 class Folder:

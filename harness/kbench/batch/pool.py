@@ -6,7 +6,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Literal, Protocol
 
 from kbench import cards, client
-from kbench.errors import MachineError
 from kbench.request import Options, Request
 from kbench.verdict import Verdict
 
@@ -31,10 +30,9 @@ def default_jobs(cores: int, gpus: int) -> int:
 
 class LocalPool:
     def __init__(self, options: Options, jobs: int | None = None) -> None:
-        gpus = len(cards.gpus()) if options.device != "cpu" else 0
-        if options.device == "cuda" and not gpus and options.mode != "compile":
-            raise MachineError("No CUDA card was found. Run `kbench doctor`, or pass --device cpu.")
-        self.device: Literal["cpu", "cuda"] = "cuda" if gpus else "cpu"
+        found = cards.usable(options.device, compile_only=options.mode == "compile")
+        self.device = found[0].device
+        gpus = len(found) if self.device == "cuda" else 0
         self._jobs = jobs or default_jobs(len(os.sched_getaffinity(0)), gpus)
         self._threads, self._cancel = ThreadPoolExecutor(self._jobs), threading.Event()
         self._running: list[Future[Verdict]] = []

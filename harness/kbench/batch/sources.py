@@ -11,7 +11,7 @@ from kbench import catalog, datasets, store, text
 from kbench.batch.folder import VERDICTS
 from kbench.errors import KbenchError, UsageError
 from kbench.problem import Problem
-from kbench.source import MAX_SOURCE_BYTES
+from kbench.source import MAX_READ_BYTES, bounded
 
 SOURCE_COLUMNS = ("solution", "kernel", "custom_model_src", "completion", "response", "code")
 
@@ -87,7 +87,7 @@ class _Finder:
         def read() -> str:
             if path.exists() and not path.is_file():  # Opening a pipe would wait for ever.
                 raise UsageError(f"Cannot read the solution {path}: it is not a regular file.")
-            return _bounded(text.read(path, "solution", limit=8 * MAX_SOURCE_BYTES + 8))
+            return bounded(text.read(path, "solution", limit=MAX_READ_BYTES))
 
         placed = catalog.named_by(path, self._known)
         if placed:  # `add_rmsnorm/tuned` is called `tuned`, as by `kbench submit`.
@@ -129,10 +129,6 @@ def _solutions_among(files: list[str]) -> list[str]:
     return numbered + [file for file in python if file.lower() == store.SOURCE] or python
 
 
-def _bounded(source: str) -> str:
-    return source[: MAX_SOURCE_BYTES + 1]  # Enough to be refused.
-
-
 def _problem_of(row: datasets.Row) -> str | None:
     level, number = datasets.whole_number(row, "level"), datasets.whole_number(row, "problem_id")
     if level is not None and number is not None:
@@ -150,7 +146,7 @@ def _source_of(row: datasets.Row) -> str:
         raise ValueError(f"it has none of the keys {', '.join(SOURCE_COLUMNS)}")
     if not isinstance(row[column], str | None):
         raise ValueError(f"`{column}` is not text")
-    return _bounded(text.normalise(row[column] or ""))  # Null is a generation that gave nothing.
+    return bounded(text.normalise(row[column] or ""))  # Null is a generation that gave nothing.
 
 
 def _distinct(found: list[Job | Skipped]) -> Iterator[Job | Skipped]:

@@ -48,12 +48,9 @@ def as_csv(report: Report, section: Section) -> str:
         raise UsageError("There is nothing to compare with. Pass --against.")
     output = io.StringIO()
     writer = csv.writer(output, lineterminator="\n")
-    writer.writerows([columns, *([_inert(row[column]) for column in columns] for row in rows)])
+    writer.writerows([columns, *([_cell(row[column]) for column in columns] for row in rows)])
     return output.getvalue()
 
 
-def _inert(value: object) -> object:
-    """A solution writes some of this text, and a spreadsheet would run it as a formula."""
-    if not isinstance(value, str):
-        return value
-    return "'" * value.lstrip().startswith(tuple("=+-@")) + text.printable(value)
+def _cell(value: object) -> object:
+    return text.printable(text.inert(value)) if isinstance(value, str) else value

@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 
 from typer import Option
 
-from kbench.verdict import PrecisionName, Rules
+from kbench.errors import UsageError
+from kbench.verdict import Mode, PrecisionName, Rules
 
 ProblemOption = Annotated[
     str | None,
@@ -31,6 +32,18 @@ SandboxOption = Annotated[
 RunsOption = Annotated[
     Path, Option("--runs", envvar="KBENCH_RUNS", help="The folder of stored runs.")
 ]
+CompileOnlyOption = Annotated[bool, Option("--compile-only", help="Only build; needs no GPU.")]
+CheckOnlyOption = Annotated[bool, Option("--check-only", help="Check, but do not time.")]
+StockOnlyOption = Annotated[
+    bool, Option("--stock-only", help="Check the problem's own inputs alone.")
+]
+StockBuildOption = Annotated[bool, Option("--stock-build", help="Build as PyTorch does.")]
+
+
+def mode(compile_only: bool, check_only: bool) -> Mode:
+    if compile_only and check_only:
+        raise UsageError("Pass --compile-only or --check-only, not both.")
+    return "compile" if compile_only else "check" if check_only else "full"
 
 
 def _use_datasets(paths: list[Path] | None) -> None:

@@ -43,8 +43,9 @@ def changed_input(case: str, trial: Trial, position: int) -> Feedback:
 def _extent(output: Output) -> str:
     """Only the limits that were broken."""
     errors, limit = output.errors, output.limit.l2
-    broken = [f"{errors.wrong:,} of {errors.elements:,} elements are beyond the limit"]
-    broken = broken if errors.wrong else []
+    broken = []
+    if errors.wrong:
+        broken.append(f"{errors.wrong:,} of {errors.elements:,} elements are beyond the limit")
     if limit is not None and errors.l2 > limit:
         broken.append(f"the error as a whole is {errors.l2:.2g} (limit {limit:.2g})")
     return ", and ".join(broken)

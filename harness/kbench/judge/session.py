@@ -50,18 +50,13 @@ def versions() -> dict[str, str]:
 
 def candidates(options: Options) -> list[Card]:
     """The cards that may serve this request."""
-    found = cards.gpus() if options.device != "cpu" else []
-    if options.device == "cuda" and not found and options.mode != "compile":
-        raise MachineError("No CUDA card was found. Run `kbench doctor`, or pass --device cpu.")
-    if found and not torch.version.cuda:
+    found = cards.usable(options.device, compile_only=options.mode == "compile")
+    if found[0].device == "cuda" and not torch.version.cuda:
         raise MachineError(
             f"This torch ({torch.__version__}) was built without CUDA. "
             "Install a CUDA build, or pass --device cpu."
         )
-    found = found or cards.cores()
-    if options.card is not None and options.card >= len(found):
-        raise MachineError(f"There is no card {options.card}: {len(found)} can be used.")
-    return found if options.card is None else [found[options.card]]
+    return found if options.card is None else [cards.numbered(found, options.card)]
 
 
 def guards(options: Options) -> frozenset[str]:

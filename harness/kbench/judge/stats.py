@@ -28,11 +28,6 @@ def median_interval(samples: Sequence[float]) -> tuple[float, float]:
     return ordered[rank], ordered[-1 - rank]
 
 
-def uncertainty(samples: Sequence[float]) -> float:
-    low, high = median_interval(samples)
-    return (high - low) / 2
-
-
 def speedup(
     reference: Sequence[float], solution: Sequence[float], offset: float = 0.0
 ) -> tuple[float, float, float]:

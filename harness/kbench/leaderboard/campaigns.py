@@ -8,6 +8,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from kbench.agent import trajectory
+from kbench.agent.folder import TRAJECTORIES
 from kbench.batch import report, samples
 from kbench.batch.folder import RunFolder
 from kbench.errors import UsageError
@@ -15,8 +16,6 @@ from kbench.leaderboard.entries import conditions_of, label
 from kbench.leaderboard.schema import Attempt, Conditions, Curve, Step
 from kbench.leaderboard.stored import Stored, run_name
 from kbench.problem import describe
-
-_TRAJECTORIES = "trajectories"
 
 
 def curves(runs: list[Stored]) -> tuple[list[Curve], list[str]]:
@@ -29,7 +28,7 @@ def curves(runs: list[Stored]) -> tuple[list[Curve], list[str]]:
     skipped = []
     for folder in sorted(batches):
         try:
-            if not (folder / _TRAJECTORIES).is_dir():
+            if not (folder / TRAJECTORIES).is_dir():
                 found += _of_batch(samples.load(RunFolder(folder)), batches[folder])
         except UsageError as error:
             skipped.append(label(str(error), 1000))
@@ -73,7 +72,7 @@ def attempts(runs: list[Stored], root: Path) -> tuple[list[Attempt], list[str]]:
         except ValidationError as error:
             skipped.append(label(f"{file} is damaged: {describe(error)}.", 1000))
         else:
-            homes = (folder.parent for folder in file.parents if folder.name == _TRAJECTORIES)
+            homes = (folder.parent for folder in file.parents if folder.name == TRAJECTORIES)
             name = run_name(next(homes, file.parent), root)
             kept = by_id.get((name, told.kept.id)) if told.kept else None
             attempt = Attempt(

@@ -6,20 +6,16 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
-
-from pydantic import ValidationError
 
 import kbench
 from kbench import cards, catalog, store
 from kbench.client import evaluate
-from kbench.errors import KbenchError, MachineError, UsageError
+from kbench.errors import KbenchError, MachineError
 from kbench.leaderboard import stored
 from kbench.leaderboard.entries import entry_of, label
 from kbench.leaderboard.schema import Entry, NotJudged
 from kbench.leaderboard.stored import Stored
 from kbench.leaderboard.tree import Solution
-from kbench.problem import describe
 from kbench.request import Options, Request
 
 Result = Entry | NotJudged
@@ -27,22 +23,10 @@ Report = Callable[[Solution, Result], None]
 _MOST_AT_ONCE = 4  # They take turns on the card; only their builds overlap.
 
 
-def options(**fields: Any) -> Options:
-    try:
-        return Options(**fields)
-    except ValidationError as error:
-        raise UsageError(f"Bad option: {describe(error)}.") from None
-
-
 def one_card(options: Options) -> tuple[Options, cards.Card]:
     """`options`, tied to one card: two cards of one name still differ by a few percent."""
-    gpus = cards.gpus() if options.device != "cpu" else []
-    if options.device == "cuda" and not gpus:
-        raise MachineError("No CUDA card was found. Run `kbench doctor`, or pass --device cpu.")
-    found, number = gpus or cards.cores(), options.card or 0
-    if number >= len(found):
-        raise MachineError(f"There is no card {number}: {len(found)} can be used.")
-    card = found[number]
+    number = options.card or 0
+    card = cards.numbered(cards.usable(options.device), number)
     return options.model_copy(update={"device": card.device, "card": number}), card
 
 

@@ -3,6 +3,7 @@
 import csv
 import io
 
+from kbench import text
 from kbench.leaderboard.schema import Contest, Leaderboard
 
 _OF_ENTRY = ("rank", "run", "name", "status", "reason", "time_us", "over_floor", "id", "speedup")
@@ -16,11 +17,6 @@ def render(board: Leaderboard) -> str:
         contest = one.contest.model_dump().values()
         for entry in one.entries:
             own = [getattr(entry, field) for field in _OF_ENTRY]
-            writer.writerow(map(_inert, [*contest, *own, *(entry.interval or (None, None))]))
+            cells = [*contest, *own, *(entry.interval or (None, None))]
+            writer.writerow(text.inert(cell) if isinstance(cell, str) else cell for cell in cells)
     return out.getvalue()
-
-
-def _inert(cell: object) -> object:
-    """A spreadsheet runs a cell that starts like a formula, even in quotes."""
-    formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{cell}" if formula else cell

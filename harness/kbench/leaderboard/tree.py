@@ -16,10 +16,9 @@ from pathlib import Path
 from kbench import store, text
 from kbench.errors import MachineError, UsageError
 from kbench.leaderboard.entries import label
-from kbench.source import MAX_SOURCE_BYTES
+from kbench.source import MAX_READ_BYTES, bounded
 
 FOLDER = Path("solutions")
-_MOST_BYTES = 8 * MAX_SOURCE_BYTES + 8  # Enough for the judge to refuse it, in any encoding.
 _DEVICE = re.compile(r"^#[ \t]*device:[ \t]*(cpu|cuda)[ \t]*$", re.M)
 # A path below the tree, and how to read it. None for a link, a submodule or a special file.
 _File = tuple[tuple[str, ...], Callable[[], bytes] | None]
@@ -61,7 +60,7 @@ def read(place: str, folder: Path = FOLDER) -> Tree:
         if content is None:
             tree.skipped.append(f"{path} is not a plain file or folder, so it was not read.")
         elif len(parts) == 3 and parts[2] == store.SOURCE:
-            source = text.normalise(text.decode(content()))[: MAX_SOURCE_BYTES + 1]
+            source = bounded(text.normalise(text.decode(content())))
             solution = Solution(label(parts[0]), label(parts[1]), source)
             if tree.solutions.setdefault(solution.key, solution) is not solution:
                 tree.skipped.append(f"{path} has a name that reads like another solution's.")
@@ -87,7 +86,7 @@ def _on_disk(folder: Path, parts: tuple[str, ...] = ()) -> Iterator[_File]:
 def _file(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            return file.read(_MOST_BYTES)
+            return file.read(MAX_READ_BYTES)
     except OSError as error:
         raise UsageError(f"Cannot read the solution {path}: {error.strerror}.") from None
 
@@ -114,7 +113,7 @@ def _blob(name: str) -> bytes:
     command = ["git", "cat-file", "blob", name]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as git:
         assert git.stdout
-        data = git.stdout.read(_MOST_BYTES)
-    if git.returncode and len(data) < _MOST_BYTES:
+        data = git.stdout.read(MAX_READ_BYTES)
+    if git.returncode and len(data) < MAX_READ_BYTES:
         raise UsageError(f"git cannot read its object {name}.")
     return data

@@ -1,7 +1,6 @@
 """A problem in words, for a model: the task, the card, the shapes, the precision, the reference."""
 
 from kbench import cards
-from kbench.errors import MachineError
 from kbench.problem import Problem, Shape
 from kbench.request import Options
 
@@ -19,16 +18,8 @@ _LANGUAGES = {
 WHOLE_FLOORS = {"fp32": 1e-4, "tf32": 2e-3, "fp16": 2e-3, "bf16": 1.2e-2}
 
 
-def card(options: Options) -> cards.Card:
-    """The card that requests with these options run on."""
-    found = cards.gpus() if options.device != "cpu" else []
-    if options.device == "cuda" and not found:
-        raise MachineError("No CUDA card was found. Run `kbench doctor`, or pass --device cpu.")
-    return (found or cards.cores())[0]
-
-
 def describe(problem: Problem, options: Options) -> str:
-    used = card(options)
+    used = cards.usable(options.device)[0]
     capability = f", compute capability {used.capability}" if used.capability else ""
     lines = [
         f"Problem {problem.name}: {problem.summary}",

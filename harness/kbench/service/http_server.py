@@ -16,7 +16,7 @@ from starlette.routing import Route
 import kbench
 from kbench import cards, text
 from kbench.errors import KbenchError, MachineError, UsageError
-from kbench.service import briefing, mcp_server, rest
+from kbench.service import mcp_server, rest
 from kbench.service.api import Busy, Fault
 from kbench.service.guard import Access, Guard
 from kbench.service.queue import Queue
@@ -58,7 +58,7 @@ def serve(
 ) -> None:
     """Until SIGINT or SIGTERM. `announce` is given the URL once requests are answered."""
     cores = len(cards.cores())
-    on_gpus = briefing.card(scope.options).device == "cuda"
+    on_gpus = cards.usable(scope.options.device)[0].device == "cuda"
     workers = workers or (min(cores, _WORKERS_PER_GPU * len(cards.gpus())) if on_gpus else cores)
     six = ":" in access.host
     try:

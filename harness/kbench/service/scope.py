@@ -3,12 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from pydantic import ValidationError
-
 from kbench import catalog
 from kbench.errors import KbenchError, UsageError
-from kbench.problem import Problem, describe
-from kbench.request import Options, Request
+from kbench.problem import Problem
+from kbench.request import Options, Request, checked
 
 
 @dataclass(frozen=True)
@@ -20,10 +18,7 @@ class Scope:
     @classmethod
     def of(cls, problem: str | None, **options: Any) -> "Scope":
         """From the operator's own words, in which a problem may be a path."""
-        try:
-            return cls(Options(**options), None if problem is None else catalog.load(problem))
-        except ValidationError as error:
-            raise UsageError(f"Bad option: {describe(error)}.") from None
+        return cls(checked(Options, **options), None if problem is None else catalog.load(problem))
 
     def problem(self, name: str | None) -> Problem:
         if self.bound and name not in (None, self.bound.name):

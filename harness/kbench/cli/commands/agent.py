@@ -53,8 +53,8 @@ def agent(
     from kbench import store, text
     from kbench.agent import campaign
     from kbench.agent.endpoint import Endpoint
-    from kbench.agent.folder import VERDICTS
     from kbench.agent.loop import Agent, Budget
+    from kbench.batch.folder import VERDICTS
     from kbench.service.scope import Scope
 
     if key_env != _KEY_VARIABLE and key_env not in os.environ:

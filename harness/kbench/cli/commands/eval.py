@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option, Typer
 
 from kbench.cli import options as shared
-from kbench.errors import UsageError
 
 if TYPE_CHECKING:
     from kbench.batch.driver import Tally, Watcher
@@ -46,42 +45,31 @@ def evaluate_all(
         str | None, Option(metavar="ADDRESS", help="Judge on a Ray cluster: HOST:PORT or auto.")
     ] = None,
     again: Annotated[bool, Option("--again", help="Set earlier verdicts aside.")] = False,
-    compile_only: Annotated[
-        bool, Option("--compile-only", help="Only build; needs no GPU.")
-    ] = False,
-    check_only: Annotated[bool, Option("--check-only", help="Check, but do not time.")] = False,
-    stock_only: Annotated[
-        bool, Option("--stock-only", help="Check the problem's own inputs alone.")
-    ] = False,
-    stock_build: Annotated[bool, Option("--stock-build", help="Build as PyTorch does.")] = False,
+    compile_only: shared.CompileOnlyOption = False,
+    check_only: shared.CheckOnlyOption = False,
+    stock_only: shared.StockOnlyOption = False,
+    stock_build: shared.StockBuildOption = False,
     sandbox: shared.SandboxOption = True,
     as_json: shared.JsonOption = False,
     runs: shared.RunsOption = Path("runs"),
 ) -> None:
     """Judge many solutions. Run it again to resume. Exits with 0 once each has a verdict."""
-    from pydantic import ValidationError
-
     from kbench import catalog
     from kbench.batch import driver, sources
     from kbench.batch.folder import RunFolder
-    from kbench.problem import describe
-    from kbench.request import Options
+    from kbench.request import Options, checked
 
-    if compile_only and check_only:
-        raise UsageError("Pass --compile-only or --check-only, not both.")
-    try:
-        options = Options(
-            device=device,
-            mode="compile" if compile_only else "check" if check_only else "full",
-            timeout=timeout,
-            precision=precision,
-            rules=rules,
-            stock_only=stock_only,
-            stock_build=stock_build,
-            sandbox=sandbox,
-        )
-    except ValidationError as error:
-        raise UsageError(f"Bad option: {describe(error)}.") from None
+    options = checked(
+        Options,
+        device=device,
+        mode=shared.mode(compile_only, check_only),
+        timeout=timeout,
+        precision=precision,
+        rules=rules,
+        stock_only=stock_only,
+        stock_build=stock_build,
+        sandbox=sandbox,
+    )
     found = sources.find(source, catalog.load(problem) if problem else None)
     folder = RunFolder(out or sources.run_folder_for(source, runs))
     try:

@@ -49,6 +49,7 @@ def leaderboard(
 ) -> None:
     """Judge what is new or changed under solutions/, rank it, and write a site."""
     from kbench.leaderboard import gate, job, judging, tree
+    from kbench.request import Options, checked
 
     if stored and (solutions or against is not None or again):
         raise UsageError("--stored judges nothing, so it takes no solutions, --against or --again.")
@@ -59,8 +60,8 @@ def leaderboard(
     else:
         if solutions is None and not tree.FOLDER.is_dir():
             raise UsageError("There is no folder solutions here. Name one, or pass --stored.")
-        options = judging.options(
-            device=device, precision=precision, timeout=timeout, sandbox=sandbox
+        options = checked(
+            Options, device=device, precision=precision, timeout=timeout, sandbox=sandbox
         )
         board = job.from_tree(
             solutions or str(tree.FOLDER),

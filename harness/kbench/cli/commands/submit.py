@@ -23,13 +23,9 @@ def submit(
     device: shared.DeviceOption = "auto",
     as_json: shared.JsonOption = False,
     timeout: shared.TimeoutOption = 120,
-    compile_only: Annotated[
-        bool, Option("--compile-only", help="Only build; needs no GPU.")
-    ] = False,
-    check_only: Annotated[bool, Option("--check-only", help="Check, but do not time.")] = False,
-    stock_only: Annotated[
-        bool, Option("--stock-only", help="Check the problem's own inputs alone.")
-    ] = False,
+    compile_only: shared.CompileOnlyOption = False,
+    check_only: shared.CheckOnlyOption = False,
+    stock_only: shared.StockOnlyOption = False,
     precision: shared.PrecisionOption = "native",
     rules: shared.RulesOption = "kbench",
     baseline: Annotated[
@@ -37,7 +33,7 @@ def submit(
     ] = None,
     profile: Annotated[bool, Option("--profile", help="List the kernels.")] = False,
     seed: Annotated[str | None, Option(help="Repeat the inputs of an earlier verdict.")] = None,
-    stock_build: Annotated[bool, Option("--stock-build", help="Build as PyTorch does.")] = False,
+    stock_build: shared.StockBuildOption = False,
     sandbox: shared.SandboxOption = True,
     warm: Annotated[bool, Option("--warm/--no-warm", help="Use the warm server.")] = True,
     server: Annotated[
@@ -49,12 +45,10 @@ def submit(
     """Build, check and time a solution, and store its verdict."""
     from kbench import store
 
-    if compile_only and check_only:
-        raise UsageError("Pass --compile-only or --check-only, not both.")
     baselines = ",".join(baseline or []).replace("all", "compile,tf32").split(",")
     options: dict[str, Any] = {
         "device": device,
-        "mode": "compile" if compile_only else "check" if check_only else "full",
+        "mode": shared.mode(compile_only, check_only),
         "timeout": timeout,
         "precision": precision,
         "rules": rules,
