@@ -10,6 +10,7 @@ import torch
 from kbench.device import Region, cuda, driver
 
 _HEAD_START_US = 550  # The judge keeps the card this long, while the runner queues its kernels.
+_BANDWIDTH_SAMPLES = 8
 
 
 @dataclass(frozen=True)
@@ -67,14 +68,17 @@ class CardClock(HostClock):
         )
         self._waiting: tuple[int, int] | None = None
         cuda.tick()
+        flush_us = min(self._time_a_flush() for _ in range(_BANDWIDTH_SAMPLES))
+        self._flushes = math.ceil(_HEAD_START_US / flush_us)
+        self.bytes_per_us = self._flush.nbytes / flush_us
+
+    def _time_a_flush(self) -> float:
         self._flush.zero_()
         self._begun.record()
         self._flush.zero_()
         self._held.record()
         torch.cuda.synchronize()
-        flush_us = self._begun.elapsed_time(self._held) * 1e3
-        self._flushes = math.ceil(_HEAD_START_US / flush_us)
-        self.bytes_per_us = self._flush.nbytes / flush_us
+        return float(self._begun.elapsed_time(self._held)) * 1e3
 
     def start(self) -> None:
         self._begun.record()

@@ -3,14 +3,17 @@
 import ctypes
 import struct
 from collections.abc import Callable
-from ctypes import POINTER, byref, c_size_t, c_uint32, c_void_p
+from ctypes import POINTER, byref, c_size_t, c_uint8, c_uint32, c_void_p
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from kbench.device import cuda
+
 _COPY, _FILL, _KERNEL = 1, 2, 10
-_BUFFER_BYTES = 1 << 20
+_BUFFER_PER_THREAD = 9
+_BUFFER_BYTES = 8 << 20
 # The start of a kernel's record, which has not changed since CUDA 9.
 _KERNEL_RECORD = struct.Struct("=I2xH8xQQ8x12x3i3iiiI8x8xQ")
 _TRANSFER_RECORD = struct.Struct("=16xQQ")
@@ -18,20 +21,27 @@ _Requested = ctypes.CFUNCTYPE(None, POINTER(c_void_p), POINTER(c_size_t), POINTE
 _Completed = ctypes.CFUNCTYPE(None, c_void_p, c_uint32, c_void_p, c_size_t, c_size_t)
 
 _buffers: list[Any] = []
-_records: list[dict[str, Any]] = []
+_records: list[tuple[int, dict[str, Any]]] = []  # Each with the time of its start.
 
 
 def trace(call: Callable[[], object]) -> list[dict[str, Any]] | None:
     """One record for each launch, or None if CUPTI is not to be had."""
     cupti = _library()
-    if cupti is None or cupti.cuptiActivityRegisterCallbacks(_requested, _completed):
+    if cupti is None:
+        return None
+    # The callback that hands out buffers needs Python's lock, which a solution may hold while it
+    # waits for a thread that launches. So all threads share a buffer, which a first launch fetches.
+    cupti.cuptiActivitySetAttribute(_BUFFER_PER_THREAD, byref(c_size_t(1)), byref(c_uint8(0)))
+    if cupti.cuptiActivityRegisterCallbacks(_requested, _completed):
         return None
     if any(cupti.cuptiActivityEnable(kind) for kind in (_COPY, _FILL, _KERNEL)):
         return None
+    cuda.tick()
+    torch.cuda.synchronize()
     call()
     torch.cuda.synchronize()
     cupti.cuptiActivityFlushAll(1)
-    return _records
+    return [launch for _, launch in sorted(_records, key=lambda record: record[0])[1:]]
 
 
 def _library() -> ctypes.CDLL | None:
@@ -56,16 +66,17 @@ def _completed(context: int, stream: int, buffer: int, size: int, used: int) -> 
         _records.append(_read(record))
 
 
-def _read(record: c_void_p) -> dict[str, Any]:
+def _read(record: c_void_p) -> tuple[int, dict[str, Any]]:
     kind = ctypes.cast(record, POINTER(c_uint32))[0]
     if kind != _KERNEL:
         start, end = _TRANSFER_RECORD.unpack(ctypes.string_at(record, _TRANSFER_RECORD.size))
-        return {"name": "[memcpy]" if kind == _COPY else "[memset]", "time_us": (end - start) / 1e3}
+        label = "[memcpy]" if kind == _COPY else "[memset]"
+        return start, {"name": label, "time_us": (end - start) / 1e3}
     _, registers, start, end, *shape, static, dynamic, local, name = _KERNEL_RECORD.unpack(
         ctypes.string_at(record, _KERNEL_RECORD.size)
     )
     symbol = ctypes.string_at(name).decode(errors="replace") if name else "?"
-    return {
+    return start, {
         "name": torch._C._demangle(symbol) if symbol.startswith("_Z") else symbol,
         "time_us": (end - start) / 1e3,
         "grid": shape[:3],
