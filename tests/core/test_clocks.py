@@ -41,6 +41,12 @@ def test_the_interval_covers_an_offset_that_no_sample_shows():
     assert covered[0] < 150 and covered[0.25] >= 190
 
 
+@given(times, st.floats(0, 1))
+def test_a_time_is_no_surer_than_its_offset(samples, offset):
+    middle, low, high = stats.time(stats.describe(samples), offset)
+    assert 0 < low <= middle and high >= (middle + offset) * (1 - 1e-9)
+
+
 def test_shapes_combine_by_the_geometric_mean():
     assert stats.combine([(2, 2, 2), (8, 8, 8)]) == pytest.approx((4, 4, 4))
 

@@ -200,6 +200,9 @@ void launch(torch::Tensor x, bool hang) {
 """
 HOST = "void launch(torch::Tensor x, bool hang);"
 kernels = load_inline("faulty", HOST, CUDA, functions=["launch"])
+def by_judge():
+    import traceback
+    return any(frame.f_locals.get("flag") for frame, _ in traceback.walk_stack(None))
 '''
 
 
@@ -211,13 +214,12 @@ kernels = load_inline("faulty", HOST, CUDA, functions=["launch"])
         ("kernels.launch(x, True)", "timeout", "never ends"),
         ("torch.empty(1 << 40, device='cuda')", "runtime_error", "out of memory"),
         # These wait for a round that the judge's clock times, in which the judge waits on the card.
-        ("self.calls > 7 and kernels.launch(x, True)", "timeout", "never ends"),
-        ("self.calls > 7 and kernels.launch(x, False)", "runtime_error", "illegal"),
+        ("by_judge() and kernels.launch(x, True)", "timeout", "never ends"),
+        ("by_judge() and kernels.launch(x, False)", "runtime_error", "illegal"),
     ],
 )
 def test_a_fault_on_the_card(forward, status, message):
-    forward = f"self.calls += 1\n{forward}\nreturn x.relu()"
-    source = solution(forward, init="self.calls = -1", prelude=FAULTY_KERNELS)
+    source = solution(f"{forward}\nreturn x.relu()", prelude=FAULTY_KERNELS)
     verdict = judge(source, device="cuda", mode="full", timeout=2)
     assert verdict.status == status
     assert message in words(verdict)

@@ -96,11 +96,19 @@ def test_a_problem_that_seeds_itself_or_is_constant_still_gets_new_inputs():
         assert judge(replay, against, stock_only=True).status == "incorrect"
 
 
-def test_a_reference_that_keeps_state_gets_the_same_calls_as_the_solution():
+@pytest.mark.parametrize("device", DEVICES)
+def test_no_call_is_repeated_on_inputs_that_it_has_changed(device):
+    step = "assert x.max() < 9\nreturn x.add_(9) * 2"
+    against = problem(step, "torch.randint(9, (99,))")
+    assert judge(solution(step), against, mode="full", device=device).status == "passed"
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_reference_that_keeps_state_gets_the_same_calls_as_the_solution(device):
     parts = {"init": "self.state = 0"}
     step = "self.state = self.state * {} + x\nreturn self.state.tanh()"
     against = problem(step.format(0.5), **parts)
-    verdict = judge(solution(step.format(0.5), **parts), against, mode="full")
+    verdict = judge(solution(step.format(0.5), **parts), against, mode="full", device=device)
     assert verdict.status == "passed"
     assert "keeps state" in verdict.audit[0]
     assert judge(solution(step.format(0), **parts), against).status == "incorrect"

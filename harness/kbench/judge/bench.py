@@ -1,7 +1,10 @@
 """The reference and the solution side by side on one device, within the memory that it has."""
 
+import contextlib
+import functools
 import gc
 import os
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +14,7 @@ import torch
 
 from kbench.cards import Card
 from kbench.errors import ProblemError
-from kbench.judge import deadline
+from kbench.judge import compare, deadline
 from kbench.judge.clocks import CardClock, HostClock
 from kbench.judge.failure import Failed
 from kbench.judge.inputs import Inputs, Source
@@ -41,6 +44,15 @@ def is_out_of_memory(error: Exception) -> bool:
     return in_runner or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
+def _load_kernels(device: str) -> None:
+    """The first comparison on a card spends 0.25 s loading kernels, while the reference starts."""
+    if device == "cuda":
+        with contextlib.suppress(RuntimeError):  # Any fault shows again in a real comparison.
+            sample = torch.ones(2, 32, device=device)
+            compare.identical(sample, sample)
+            compare.measure(sample, sample, compare.Limit(1, 1))
+
+
 class Bench:
     def __init__(
         self, request: Request, card: Card, peers: tuple[Peer, Peer], seed: str, scratch: Path
@@ -64,6 +76,8 @@ class Bench:
         peers[0].post("draft")
 
         self.clock = CardClock() if self.device == "cuda" else HostClock()
+        self._loading = threading.Thread(target=_load_kernels, args=(self.device,), daemon=True)
+        self._loading.start()
         with deadline.limited("Loading the problem"):
             self.model = Reference(self.problem, scratch, self.device, self.precision)
         self.source = Source(self.model.module, seed, self.device, self.precision)
@@ -103,6 +117,13 @@ class Bench:
         self.reference.ask("draft")
         self.construct(self.reference)
 
+    def align_stopwatches(self) -> None:
+        """Each process has an overhead of its own. Give the reference that of the solution's."""
+        self._loading.join()
+        if most := 2 * self.clock.offset_us:
+            ours, theirs = (side.ask("idle")["stopwatch_us"] for side in self._sides)
+            self.reference.lead_us = min(max(ours - theirs, -most), most)
+
     def draw(self, shape: Shape, label: str) -> Inputs:
         if self.lean and shape is not self._spare_shape:
             self._spare, self._spare_shape = self.source.draw(shape, "spare", self.home), shape
@@ -127,7 +148,10 @@ class Bench:
     ) -> Call:
         if self.lean and timed and self._spare:  # Else the time would include allocating memory.
             side.call(self._spare, like, home=self.home, by_judge=False, poison=False)
-        call = side.call(inputs, like, home=self.home, by_judge=by_judge, poison=not timed)
+        warm = timed and self.home == "cuda" and not self.stateful
+        call = side.call(
+            inputs, like, home=self.home, by_judge=by_judge, poison=not timed, warm=warm
+        )
         if self.lean:
             side.release()
         return call
@@ -135,26 +159,30 @@ class Bench:
     def profile(self) -> object:
         """The solution's claim of the launches in one call, at the shape that was timed last.
 
-        None if the call hangs, which may be the profiler's doing: its callbacks need Python's
-        lock, so they block a launch from a thread that the holder of that lock waits for.
+        None if the call hangs, which may be the profiler's doing.
         """
+        draw = functools.partial(self.draw, self.problem.timed[-1], "profile")
         if self.lean:
-            inputs = self.draw(self.problem.timed[-1], "profile")
+            inputs = draw()
             self.solution.call(
                 inputs, self.expect(inputs), home=self.home, by_judge=False, poison=False
             )
         peer = self.solution.peer
         peer.budget = min(peer.budget, self.options.timeout - peer.budget + _PROFILE_PATIENCE_S)
         try:
-            return self.solution.ask("profile").get("launches")
+            return self.solution.profile(draw)
         except TimedOut:
             peer.process.close()
             return None
 
     def dismiss_solution(self) -> None:
+        """Kill it. Its context takes a while to go: see `await_clear_card`."""
         self.solution.forget()
-        self.solution.peer.process.close()
+        self.solution.peer.process.finish()
         self._sides = [self.reference]
+
+    def await_clear_card(self) -> None:
+        self.solution.peer.process.close()
 
     def free(self) -> None:
         """Hand back to the card all that is not needed between calls."""

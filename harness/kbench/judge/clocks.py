@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from kbench.device import Region, cuda, driver
+from kbench.judge import stats
 
 _HEAD_START_US = 550  # The judge keeps the card this long, while the runner queues its kernels.
 _BANDWIDTH_SAMPLES = 8
@@ -58,7 +59,7 @@ class CardClock(HostClock):
     spin = 0.25
     own_rounds = True
     slack_us, slack_share = 3.0, 0.02
-    offset_us = 0.25
+    offset_us = stats.CARD_OFFSET_US
     drift = 0.1
 
     def __init__(self) -> None:

@@ -39,14 +39,16 @@ def serve_client(connection: socket.socket, serve: Serve, scratch: Path) -> None
     except BaseException as error:
         fault = _classify(error)
         result = {"error": type(fault).__name__, "message": str(fault)}
-    if session:
-        session.reference.process.finish()
+    runners = [session.reference.process, session.solution.process] if session else []
+    for runner in runners:
+        runner.finish()
+    if session and (session.card.device, session.verdict.status) != ("cuda", "passed"):
         session.solution.process.close()
     answered.set()
     with contextlib.suppress(Closed):
         channel.send(result)
-    if session:  # Freeing a CUDA context is slow, and the client need not wait for this one.
-        session.reference.process.close()
+    for runner in runners:  # Freeing a CUDA context is slow. The card waits for it, the client not.
+        runner.close()
 
 
 def _verdict(session: Session) -> Message:

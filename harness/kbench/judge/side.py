@@ -2,17 +2,16 @@
 
 import base64
 import math
-import os
 import pickle
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from kbench.device import REGIONS, Layout, Region
-from kbench.device.region import pack
 from kbench.judge import form
+from kbench.judge.arena import Arena
 from kbench.judge.clocks import HostClock, Reading
 from kbench.judge.compare import identical, raw
 from kbench.judge.inputs import Inputs
@@ -20,9 +19,10 @@ from kbench.judge.peer import BrokeProtocol, Peer, TimedOut
 from kbench.judge.windows import Windows
 from kbench.wire import Message
 
-_POISON = -1  # All bits set. It lies between the inputs, so that reading past an end gives NaN.
 _FLAG_PATIENCE_S = 10  # The runner has said that it is done, so its flag is due at once.
 _LONGEST_US = 1e11
+_SHORT_US = 5000  # Beyond this, a cold start of the host counts for little.
+_BRIEF_US = 100  # Beyond this, so does the place in memory.
 
 
 @dataclass
@@ -39,9 +39,12 @@ class Side:
     def __init__(self, peer: Peer, device: str, clock: HostClock) -> None:
         self.peer, self._device, self._clock = peer, device, clock
         self._windows = Windows(peer, device)
-        self._arena: Region | None = None
-        self._layouts: list[Layout] = []
+        self._arena = Arena(peer, device)
         self._round = 0
+        self._last_us = math.inf
+        # The last call's arguments but for their tensors, if those still lie in the arena.
+        self._repeatable: Inputs | None = None
+        self.lead_us = 0.0  # How much more this runner's stopwatch reads than the other's.
         peer.handlers["window"] = self._open_window
 
     def ask(self, op: str, descriptors: list[int] | None = None, **arguments: Any) -> Any:
@@ -53,24 +56,51 @@ class Side:
             self.peer.process.pause()
 
     def call(
-        self, inputs: Inputs, like: Call | None, *, home: str, by_judge: bool, poison: bool
+        self,
+        inputs: Inputs,
+        like: Call | None,
+        *,
+        home: str,
+        by_judge: bool,
+        poison: bool,
+        warm: bool = False,
     ) -> Call:
-        """Outputs must have the form of `like`'s, and are copied to the device `home`."""
+        """Outputs must have the form of `like`'s, and are copied to the device `home`.
+
+        With `warm`, a short call follows one more on the inputs before it. A runner that has just
+        been woken takes several times as long to launch, which the stopwatch would partly count.
+        """
         self.peer.process.resume()
         try:
-            arena = self._arm(inputs, poison)
+            warm = warm and self._last_us < _SHORT_US
+            move = not by_judge and self._last_us < _BRIEF_US
+            self._arm(inputs, lean=home != self._device, poison=poison, warm=warm, move=move)
             self._round += 1
             flag = self._round if by_judge and self._clock.own_rounds else None
-            call = self._run(arena, inputs, like, home, flag)
+            call = self._run(inputs, like, home, flag)
         except BaseException:
             self._clock.abandon()
             raise
         finally:
             self.peer.process.pause()
-        for position, (layout, given) in enumerate(zip(self._layouts, inputs.tensors, strict=True)):
-            if not identical(found := arena.view(layout), given):
-                call.changed[position] = found.to(home, copy=True)
+        found = map(self._arena.region.view, self._arena.layouts)
+        for position, (after, given) in enumerate(zip(found, inputs.tensors, strict=True)):
+            if not identical(after, given):
+                call.changed[position] = after.to(home, copy=True)
+        if not call.changed:
+            self._repeatable = inputs.with_tensors([torch.empty(0)] * len(inputs.tensors))
         return call
+
+    def profile(self, draw: Callable[[], Inputs]) -> object:
+        """Its claim of the launches in one call. Inputs that the last call changed are replaced."""
+        repeatable = self._repeatable is not None
+        if not repeatable:
+            inputs = draw()
+            self.peer.process.resume()
+            self._arm(inputs, lean=False, poison=False, warm=False, move=False)
+            self._arena.put(inputs.tensors)
+            self._arena.settle()
+        return self.ask("profile", repeatable=repeatable).get("launches")
 
     def release(self) -> None:
         """Free all that is held for this side but its model."""
@@ -79,9 +109,7 @@ class Side:
 
     def forget(self) -> None:
         self._windows.close()
-        if self._arena:
-            self._arena.close()
-        self._arena, self._layouts = None, []
+        self._arena.close()
 
     def _open_window(self, message: Message) -> None:
         self._await_flag(self.peer.budget)  # Mapping could block behind the judge's own wait.
@@ -94,34 +122,31 @@ class Side:
         if not raised:
             raise TimedOut(self.peer)
 
-    def _arm(self, inputs: Inputs, poison: bool) -> Region:
-        layouts, size = pack(inputs.tensors)
-        if self._arena is None or self._arena.size < size:
-            if self._arena:
-                self._arena.close()
-            self._arena, self._layouts = None, []
-            self._arena, descriptor = REGIONS[self._device].create(size)
-            try:
-                self.peer.ask("arena", [descriptor], size=self._arena.size)
-            finally:
-                os.close(descriptor)
-        new_shape = layouts != self._layouts
-        if new_shape:
-            self._arena.bytes(0, size).view(torch.int32).fill_(_POISON)
-            self._layouts = layouts
+    def _arm(self, inputs: Inputs, *, lean: bool, poison: bool, warm: bool, move: bool) -> None:
+        new_shape = self._arena.fit(inputs.tensors, lean=lean)
+        earlier = self._repeatable if warm and not new_shape else None
+        self._repeatable = None
+        if not new_shape and (poison or (move and earlier)):
+            self._arena.move(carry=earlier is not None)
         forget = new_shape or self._windows.crowded
         if forget:
             self._windows.close()
-        arguments = base64.b64encode(pickle.dumps(inputs.rebuild(layouts))).decode()
-        self.peer.ask("arm", arguments=arguments, poison=poison, forget=forget)
-        return self._arena
+        self.peer.ask(
+            "arm",
+            arguments=self._pickled(inputs),
+            warm_up=self._pickled(earlier) if earlier else None,
+            poison=poison,
+            forget=forget,
+            place=0 if poison else self._arena.place,
+        )
 
-    def _run(
-        self, arena: Region, inputs: Inputs, like: Call | None, home: str, flag: int | None
-    ) -> Call:
+    def _pickled(self, inputs: Inputs) -> str:
+        return base64.b64encode(pickle.dumps(inputs.rebuild(self._arena.layouts))).decode()
+
+    def _run(self, inputs: Inputs, like: Call | None, home: str, flag: int | None) -> Call:
+        arena = self._arena.region
         self._clock.start()
-        for layout, tensor in zip(self._layouts, inputs.tensors, strict=True):
-            arena.put(layout, tensor)
+        self._arena.put(inputs.tensors)
         self._clock.release(arena, flag)
         self.peer.post("go", flag=flag)
         reply = self.peer.collect(spin=self._clock.spin)
@@ -138,7 +163,7 @@ class Side:
             claim = reply.get("stopwatch_us")
             if not isinstance(claim, float) or math.isnan(claim):
                 raise BrokeProtocol(self.peer, "a time that is not a number")
-            call.stopwatch_us = min(max(claim, 0.0), _LONGEST_US)
+            self._last_us = call.stopwatch_us = min(max(claim - self.lead_us, 0.0), _LONGEST_US)
         return call
 
 

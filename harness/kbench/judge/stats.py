@@ -8,6 +8,7 @@ from kbench.verdict import Times
 
 _Z = 1.96  # 95%.
 NARROW = 0.004  # The half width, as a share of the speedup, at which measuring stops.
+CARD_OFFSET_US = 0.25  # How far all samples of one process on a card may be off.
 
 
 def describe(samples: Sequence[float]) -> Times:
@@ -26,6 +27,14 @@ def median_interval(samples: Sequence[float]) -> tuple[float, float]:
     ordered = sorted(samples)
     rank = max(math.floor((len(ordered) - _Z * math.sqrt(len(ordered))) / 2), 0)
     return ordered[rank], ordered[-1 - rank]
+
+
+def time(times: Times, offset: float) -> tuple[float, float, float]:
+    """The median and the ends of its interval, with an `offset` as in `speedup`."""
+    middle, (low, high) = times.median_us, median_interval(times.samples_us)
+    shared = math.log1p(offset / middle)
+    down, up = (math.hypot(math.log(end / middle), shared) for end in (low, high))
+    return middle, middle * math.exp(-down), middle * math.exp(up)
 
 
 def speedup(

@@ -1,7 +1,6 @@
 """Time both sides by both clocks. Every call gets new inputs, and every answer is checked."""
 
 import functools
-import itertools
 import random
 import time
 from dataclasses import dataclass, field
@@ -25,6 +24,7 @@ _MOST_CALLS = 2000
 _BUDGET_S = {"cuda": 0.4, "cpu": 1.0}  # For one shape, once the least number of calls is reached.
 _SLOW_S = 30  # For one shape, whatever the number.
 _ALONE_CALLS, _ALONE_BUDGET_S = 12, 0.25
+_JUDGE_EVERY = 4  # After the least number of calls, of which the judge's clock times half.
 _WIDER_EVERY = 8  # Among so many calls one more has wider inputs: counting calls gains nothing.
 
 
@@ -97,7 +97,9 @@ def measure(bench: Bench, checks: Checks, m: Measurement, shapes_left: int) -> N
     m.peaks = (_peak(bench.reference.ask("peak")), _peak(bench.solution.ask("peak")))
     checks.attempt(plan, timed=True, by_judge=True)
     start, budget = time.monotonic(), bench.solution.peer.budget
-    for by_judge in itertools.cycle((False, True)):
+    while True:
+        period = 2 if m.calls < LEAST_CALLS else _JUDGE_EVERY
+        by_judge = m.calls % period == period - 1
         if m.calls % _WIDER_EVERY == 0:
             wider_at = m.calls + chance.randrange(_WIDER_EVERY)
         if checks.signed and m.calls == wider_at:
@@ -130,6 +132,7 @@ def add_baselines(bench: Bench, m: Measurement, timing: Timing) -> list[Feedback
     """Time the other forms of the reference that were asked for."""
     remarks = []
     for name in bench.options.baselines:
+        bench.await_clear_card()
         try:
             bench.reference.ask("use_baseline", name=name)
             timing.baselines_us[name] = median(time_alone(bench, m.shape)[0].stopwatch)

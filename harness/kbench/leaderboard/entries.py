@@ -64,9 +64,7 @@ def entry_of(verdict: Verdict) -> Entry:
 
 
 def _time(verdict: Verdict) -> tuple[float, tuple[float, float], float | None]:
-    sides = [timing.solution for timing in verdict.timings]
-    time, low, high = stats.combine(
-        [(side.median_us, *stats.median_interval(side.samples_us)) for side in sides]
-    )
+    offset = stats.CARD_OFFSET_US if verdict.machine.device == "cuda" else 0
+    time, low, high = stats.combine([stats.time(t.solution, offset) for t in verdict.timings])
     floors = [timing.floor_us or 0 for timing in verdict.timings]
     return time, (low, high), time / statistics.geometric_mean(floors) if all(floors) else None

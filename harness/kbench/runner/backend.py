@@ -19,15 +19,21 @@ class Backend(ABC):
         self._channel = channel
 
     @abstractmethod
-    def arm(self, arena: Region, *, poison: bool, forget: bool) -> None:
-        """`forget` says that the judge has unmapped every window."""
+    def arm(self, arena: Region, *, poison: bool, forget: bool, place: int) -> None:
+        """`forget` says that the judge has unmapped every window. `place` numbers the inputs'."""
+
+    @abstractmethod
+    def finish(self) -> None:
+        """Wait for all work."""
 
     @abstractmethod
     def call(self, forward: Callable[[], object], flag: int | None) -> tuple[object, Message]:
         """What must stay alive until the judge has read the outputs, and the reply."""
 
     @abstractmethod
-    def trace(self, forward: Callable[[], object]) -> list[dict[str, Any]] | None: ...
+    def trace(
+        self, forward: Callable[[], object], repeatable: bool
+    ) -> list[dict[str, Any]] | None: ...
 
     @abstractmethod
     def release(self) -> None: ...

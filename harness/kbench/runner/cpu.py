@@ -35,10 +35,13 @@ class HostBackend(Backend):
         self._mallopt(_TRIM_THRESHOLD, 2**31 - 1)
         torch.set_num_threads(1)
 
-    def arm(self, arena: Region, *, poison: bool, forget: bool) -> None:
+    def arm(self, arena: Region, *, poison: bool, forget: bool, place: int) -> None:
         self._mallopt(_PERTURB, _POISON if poison else 0)
         if forget:
             self._window = None
+
+    def finish(self) -> None:
+        pass
 
     def call(self, forward: Callable[[], object], flag: int | None) -> tuple[object, Message]:
         start = perf_counter_ns()
@@ -60,9 +63,9 @@ class HostBackend(Backend):
         reply = self._reply(described, [(self._number, layout) for layout in layouts])
         return result, reply | {"stopwatch_us": elapsed / 1e3}
 
-    def trace(self, forward: Callable[[], object]) -> list[dict[str, Any]] | None:
+    def trace(self, forward: Callable[[], object], repeatable: bool) -> list[dict[str, Any]] | None:
         """The quickest of three calls, since one can be interrupted anywhere."""
-        traces = [self._trace(forward) for _ in range(3)]
+        traces = [self._trace(forward) for _ in range(3 if repeatable else 1)]
         return min(traces, key=lambda launches: sum(launch["time_us"] for launch in launches))
 
     def _trace(self, forward: Callable[[], object]) -> list[dict[str, Any]]:

@@ -14,7 +14,8 @@ from kbench.wire import MAX_DESCRIPTORS, Channel, Message
 
 _POISON = 0xFF  # NaN in every floating-point type.
 _ARENA = 0  # Its number as a window.
-_LAUNCH_CYCLES = 700_000  # About 350 µs, for a host whose caches are cold to queue the call.
+_LAUNCH_CYCLES = 700_000  # About 350 µs, in which the host queues the call.
+_SPACER_BYTES = 8 << 20
 
 
 class CardBackend(Backend):
@@ -27,13 +28,17 @@ class CardBackend(Backend):
         self._start, self._end = cuda.event(), cuda.event()
         self._windows: dict[tuple[int, ...], int] = {}
         self._count = _ARENA
+        self._spacer = _spacer(0)
         self.tick()
 
-    def arm(self, arena: Region, *, poison: bool, forget: bool) -> None:
+    def arm(self, arena: Region, *, poison: bool, forget: bool, place: int) -> None:
         assert isinstance(arena, cuda.CardRegion)
         self._arena = arena
         if forget:
             self._windows.clear()
+        if place * _SPACER_BYTES != len(self._spacer):  # What the model allocates moves with it.
+            self._spacer = _spacer(0)  # First free the old one.
+            self._spacer = _spacer(place)
         if poison:
             torch.cuda.reset_peak_memory_stats()
             for segment in torch.cuda.memory_snapshot():
@@ -42,6 +47,9 @@ class CardBackend(Backend):
                     if ordinary and block["state"] == "inactive":
                         driver.fill(block["address"], block["size"], _POISON)
             torch.cuda.synchronize()
+
+    def finish(self) -> None:
+        torch.cuda.synchronize()
 
     def call(self, forward: Callable[[], object], flag: int | None) -> tuple[object, Message]:
         if flag is None:
@@ -105,13 +113,14 @@ class CardBackend(Backend):
             for descriptor in descriptors:
                 os.close(descriptor)
 
-    def trace(self, forward: Callable[[], object]) -> list[dict[str, Any]] | None:
+    def trace(self, forward: Callable[[], object], repeatable: bool) -> list[dict[str, Any]] | None:
         self._flush.zero_()
         torch.cuda.synchronize()
         return cupti.trace(forward)
 
     def release(self) -> None:
         self._windows.clear()
+        self._spacer = _spacer(0)
         gc.collect()
         torch.cuda.empty_cache()
 
@@ -120,3 +129,7 @@ class CardBackend(Backend):
 
     def peak_bytes(self) -> int:
         return torch.cuda.max_memory_allocated() - self._flush.nbytes
+
+
+def _spacer(place: int) -> torch.Tensor:
+    return torch.empty(place * _SPACER_BYTES, dtype=torch.uint8, device="cuda")

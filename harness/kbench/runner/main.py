@@ -9,6 +9,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ from kbench.runner.cuda import CardBackend
 from kbench.wire import Channel, Message
 
 _RESTART = 75  # An exit code.
+_IDLE_CALLS = 13
 
 
 def serve(connection: socket.socket, *, restartable: bool) -> None:
@@ -135,14 +137,18 @@ class Runner:
         self._arena = None
         self._backend.release()
 
-    def arm(self, arguments: str, poison: bool, forget: bool) -> None:
-        """Get ready for a call. The arena does not hold its inputs yet."""
+    def arm(
+        self, arguments: str, warm_up: str | None, poison: bool, forget: bool, place: int
+    ) -> None:
+        """Get ready for a call. The arena does not hold its inputs yet, only those of `warm_up`."""
         assert self._arena
         self._result = None
-        layouts = pickle.loads(base64.b64decode(arguments))
-        self._arguments = tree_map_only(Layout, self._arena.view, layouts)
+        self._arguments = self._views(arguments)
+        self._backend.arm(self._arena, poison=poison, forget=forget, place=place)
+        if warm_up:
+            self._model(*self._views(warm_up))
+            self._backend.finish()
         setup.seed(setup.WEIGHT_SEED)
-        self._backend.arm(self._arena, poison=poison, forget=forget)
         self.spin = self._backend.spin
 
     def go(self, flag: int | None) -> Message:
@@ -151,18 +157,28 @@ class Runner:
         self._result, reply = self._backend.call(lambda: model(*arguments), flag)
         return reply
 
+    def idle(self) -> Message:
+        """What the stopwatch reads for the least work."""
+        replies = [self._backend.call(self._backend.tick, None)[1] for _ in range(_IDLE_CALLS)]
+        return {"stopwatch_us": median(reply["stopwatch_us"] for reply in replies)}
+
     def restart(self) -> None:
         os._exit(_RESTART)
 
     def peak(self) -> Message:
         return {"bytes": self._backend.peak_bytes()}
 
-    def profile(self) -> Message:
+    def profile(self, repeatable: bool) -> Message:
         self._result = None
-        return {"launches": self._backend.trace(lambda: self._model(*self._arguments))}
+        return {"launches": self._backend.trace(lambda: self._model(*self._arguments), repeatable)}
 
     def save_jit_cache(self) -> None:
         jit_cache.save(*self._channel.take_descriptors())
+
+    def _views(self, arguments: str) -> list[Any]:
+        assert self._arena
+        layouts = pickle.loads(base64.b64decode(arguments))
+        return list(tree_map_only(Layout, self._arena.view, layouts))
 
     def _attach(self, kind: type[Region], size: int) -> Region:
         (descriptor,) = self._channel.take_descriptors()
