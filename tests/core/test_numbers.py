@@ -78,6 +78,14 @@ def test_honest_passes_and_wrong_fails(reference, honest, wrong, inputs, parts, 
     assert judge(solution(f"return {wrong}", **parts), against, device=device).status == "incorrect"
 
 
+def test_a_reference_whose_assertion_ruins_its_context_is_started_anew():
+    refuse = "if not 0 <= x.min() <= x.max() <= 1: raise RuntimeError('CUDA error: assert')"
+    against = problem(f"{refuse}\nreturn x.log()", "torch.rand(99)")
+    verdict = judge(solution("return x.log()"), against)
+    results = [case.result for case in verdict.cases]
+    assert verdict.ok and results[:4] == ["passed", "skipped", "skipped", "passed"]
+
+
 def test_one_positive_input_does_not_keep_the_other_positive():
     parts = {"arguments": "x, variance"}
     against = problem(

@@ -215,3 +215,21 @@ def test_a_signal_is_reported_and_a_hang_is_killed():
 def test_too_few_guards_do_not_count_as_a_sandbox():
     assert not sandbox.sufficient(frozenset({"limits", "seccomp", "user"}))
     assert not sandbox.sufficient(frozenset({"limits", "landlock"}))
+
+
+def test_a_child_that_is_born_between_a_pause_and_its_end_runs():
+    def forks():
+        children = [os.fork() or os._exit(0) for _ in range(100)]
+        for child in children:
+            os.waitpid(child, 0)
+
+    # A later wake-up would hide the fault, so each sandbox gets one.
+    for _ in range(5):
+        process = sandbox.spawn(Policy(ALL), forks)
+        process.await_start()
+        time.sleep(0.005)
+        process.pause()
+        process.resume()
+        finished = process.finish(patience=20)
+        process.close()
+        assert (finished.returncode, finished.timed_out) == (0, False)

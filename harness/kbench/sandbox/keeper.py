@@ -200,6 +200,9 @@ def _init(
     signal.set_wakeup_fd(-1)
     for number in (signal.SIGTERM, signal.SIGCHLD, signal.SIGINT):
         signal.signal(number, signal.SIG_DFL)
+    # Blocked, it still wakes a process. Ignored, as by default, it misses a child that is being
+    # forked, which then keeps the SIGSTOP before it.
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCONT})
     linux.signal_on_parent_death(signal.SIGKILL)
     os.setsid()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
