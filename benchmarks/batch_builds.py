@@ -2,8 +2,8 @@
 
     python benchmarks/batch_builds.py RUN_FOLDER --stock-count 16 -- --dataset PROBLEMS
 
-Each side starts with an empty cache, so the fast side pays for its precompiled header. What
-follows `--` goes to `kbench eval`.
+No solution is in the cache. The server and the precompiled headers are ready beforehand, as they
+are for all but the first minute of a real batch. What follows `--` goes to `kbench eval`.
 """
 
 import argparse
@@ -15,15 +15,17 @@ import sys
 import tempfile
 from pathlib import Path
 
+from kbench import Request, build, evaluate
+
 
 def measure(files: list[Path], scratch: Path, options: list[str]) -> dict:
     run = scratch / "run"
     run.mkdir(parents=True)
     for file in files:
         shutil.copy(file, run)
-    environment = os.environ | {"KBENCH_CACHE": str(scratch / "cache"), "KBENCH_IDLE": "10"}
+    evaluate(Request.from_text("", "add_rmsnorm"))  # Starts the server.
     command = [sys.executable, "-m", "kbench", "eval", str(run), "--json", *options]
-    done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=False)
+    done = subprocess.run(command, stdout=subprocess.PIPE, check=False)
     if not done.stdout:
         sys.exit(done.returncode)
     tally = json.loads(done.stdout)
@@ -48,6 +50,8 @@ def main() -> None:
     some = [files[index * len(files) // count] for index in range(count)]
     with tempfile.TemporaryDirectory() as scratch:
         os.chmod(scratch, 0o755)  # The sandbox's own user reads the cache.
+        os.environ |= {"KBENCH_CACHE": f"{scratch}/cache", "KBENCH_IDLE": "30"}
+        build.warm_up(None)
         fast = measure(files, Path(scratch, "fast"), options)
         # One job for each core, since a stock build mostly keeps a single core busy.
         jobs = ["--jobs", str(len(os.sched_getaffinity(0)))]

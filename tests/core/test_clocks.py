@@ -1,14 +1,17 @@
 """Statistics, and the rule for which clock stands, on plain numbers."""
 
 import random
+from dataclasses import replace
 from statistics import median
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from kbench.judge import agreement, ownership, stats
 from kbench.judge.agreement import Empty, Pair, Samples
 from kbench.judge.clocks import Reading
+from kbench.judge.snapshots import Early
 
 times = st.lists(st.floats(0.1, 1e7), min_size=1, max_size=60)
 EMPTY = Empty(core=290.0, edges=400.0, stopwatch=3.0, uncertainty=0.5)
@@ -80,6 +83,26 @@ def test_work_hidden_in_the_judges_own_copies_is_charged():
 def test_slow_moments_of_the_host_are_not_charged(clean, charged):
     rounds = [Reading(290 + 50, 420)] * clean + [Reading(290 + 50, 750)] * (10 - clean)
     assert (median(EMPTY.by_judge(Samples(readings=rounds))) > 53) == charged
+
+
+def test_the_hosts_pace_counts_only_where_the_early_copies_failed():
+    empty = replace(EMPTY, early_edges=100.0)
+    slow_host, hidden = Reading(290 + 50, 2000, 102), Reading(290, 400, 100 + 290 + 50)
+    assert empty.by_judge(Samples(readings=[slow_host] * 10)) == [53] * 10
+    assert min(empty.by_judge(Samples(readings=[hidden] * 10))) > 53
+    assert min(empty.by_judge(Samples(readings=[Reading(290, 400 + 290 + 50)] * 10))) > 53
+
+
+def test_early_copies_confirm_only_what_lay_there_when_they_were_taken():
+    output, answer = torch.zeros(4), torch.arange(4.0)
+    early = Early([output], [answer])
+    early.queue()
+    output.copy_(answer)
+    assert not early.confirm([answer])
+    early.queue()
+    assert early.confirm([answer])
+    assert not early.confirm([answer.view(1, 4)]) and not early.confirm([answer, answer])
+    assert not Early([], [answer]).confirm([answer])
 
 
 def test_hiding_work_in_most_rounds_gains_nothing():

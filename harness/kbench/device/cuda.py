@@ -9,6 +9,8 @@ from kbench.device import driver
 from kbench.device.region import Region, round_up
 
 _FLUSH_BYTES = 256 << 20
+# About 800 µs, in which a slow host queues a dozen of torch's operators.
+LAUNCH_CYCLES = 1_600_000
 
 
 class CardRegion(Region):
@@ -59,7 +61,12 @@ def flush_buffer() -> torch.Tensor:
 
 def tick() -> None:
     """The shortest possible kernel. It makes the card switch to this process."""
-    torch.cuda._sleep(0)
+    pause(0)
+
+
+def pause(cycles: int) -> None:
+    """A kernel that keeps the card, and the stream behind it, for so long."""
+    torch.cuda._sleep(cycles)
 
 
 def event() -> torch.cuda.Event:

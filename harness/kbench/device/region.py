@@ -109,8 +109,11 @@ class Region(ABC):
         return flat.as_strided(layout.shape, layout.strides)
 
     def put(self, layout: Layout, tensor: torch.Tensor) -> None:
-        target = self.view(layout)
-        for axis, stride in enumerate(layout.strides):
-            if stride == 0 and layout.shape[axis]:  # Torch refuses to write to a broadcast view.
-                target, tensor = target.narrow(axis, 0, 1), tensor.narrow(axis, 0, 1)
-        target.copy_(tensor.detach())
+        write(self.view(layout), tensor)
+
+
+def write(target: torch.Tensor, tensor: torch.Tensor) -> None:
+    for axis, stride in enumerate(target.stride()):
+        if stride == 0 and target.shape[axis]:  # Torch refuses to write to a broadcast view.
+            target, tensor = target.narrow(axis, 0, 1), tensor.narrow(axis, 0, 1)
+    target.copy_(tensor.detach())

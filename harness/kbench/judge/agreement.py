@@ -30,6 +30,7 @@ class Empty:
     edges: float
     stopwatch: float
     uncertainty: float
+    early_edges: float | None = None
 
     @classmethod
     def of(cls, samples: Samples) -> "Empty":
@@ -37,7 +38,8 @@ class Empty:
         edges = median(reading.edges for reading in samples.readings)
         stopwatch = max(median(samples.stopwatch), _SHORTEST_US)
         spread = median(abs(core - median(cores)) for core in cores)
-        return cls(median(cores), edges, stopwatch, spread)
+        early = [r.early_edges for r in samples.readings if r.early_edges is not None]
+        return cls(median(cores), edges, stopwatch, spread, median(early) if early else None)
 
     def by_stopwatch(self, samples: Samples) -> list[float]:
         """No claim counts as much shorter than doing nothing."""
@@ -48,15 +50,21 @@ class Empty:
         # more, which takes as long as an empty round. It is then charged all of it, and more.
         margin = 0.7 * self.core + 0.05 * self.edges
         # A slow moment of the host looks the same. So enough clean rounds speak for all.
-        readings = [r for r in samples.readings if r.edges - self.edges <= margin]
+        readings = [r for r in samples.readings if self._excess(r) <= margin]
         if len(readings) < max(_LEAST_CLEAN, _LEAST_CLEAN_SHARE * len(samples.readings)):
             readings = samples.readings
         times = []
         for reading in readings:
-            excess = reading.edges - self.edges
+            excess = self._excess(reading)
             charged = excess + margin if excess > margin else 0.0
             times.append(max(reading.core - self.core + charged, 0) + self.stopwatch)
         return times
+
+    def _excess(self, reading: Reading) -> float:
+        """How much longer the judge's own work took than in an empty round."""
+        if reading.early_edges is None or self.early_edges is None:
+            return reading.edges - self.edges
+        return reading.early_edges - self.early_edges
 
 
 @dataclass(frozen=True)

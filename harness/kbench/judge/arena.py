@@ -12,7 +12,7 @@ import torch
 
 from kbench.device import REGIONS, Layout, Region
 from kbench.device.driver import PAGE
-from kbench.device.region import pack, round_up
+from kbench.device.region import pack, round_up, write
 from kbench.judge.peer import Peer
 
 _POISON = -1  # All bits set. It lies between the inputs, so that reading past an end gives NaN.
@@ -27,6 +27,7 @@ class Arena:
         self._region: Region | None = None
         self._packed: list[Layout] | None = None
         self._stride, self._places = 0, 1
+        self._views: dict[int, list[torch.Tensor]] = {}
         self.place = 0
 
     @property
@@ -40,12 +41,18 @@ class Arena:
         shift = self.place * self._stride
         return [replace(layout, offset=layout.offset + shift) for layout in self._packed or ()]
 
+    @property
+    def views(self) -> list[torch.Tensor]:
+        if self.place not in self._views:
+            self._views[self.place] = list(map(self.region.view, self.layouts))
+        return self._views[self.place]
+
     def fit(self, tensors: Sequence[torch.Tensor], *, lean: bool) -> bool:
         """Make room. True if the tensors are laid out otherwise than those before."""
         packed, size = pack(tensors)
         if packed == self._packed:
             return False
-        self._stride, self.place = round_up(size, PAGE), 0
+        self._stride, self.place, self._views = round_up(size, PAGE), 0, {}
         places = min(max(_ROOM // self._stride, 2), _MOST_PLACES[self._device])
         self._places = 1 if lean or size > _MOVABLE_BYTES else places
         size += (self._places - 1) * self._stride
@@ -62,10 +69,10 @@ class Arena:
 
     def move(self, *, carry: bool) -> None:
         """Go on to the next place. With `carry`, it gets the inputs that lie at this one."""
-        before = self.layouts
+        before = self.views
         self.place = (self.place + 1) % self._places
         if carry and self._places > 1:
-            self.put([self.region.view(layout) for layout in before])
+            self.put(before)
             self.settle()
 
     def settle(self) -> None:
@@ -74,10 +81,11 @@ class Arena:
             torch.cuda.synchronize()
 
     def put(self, tensors: Sequence[torch.Tensor]) -> None:
-        for layout, tensor in zip(self.layouts, tensors, strict=True):
-            self.region.put(layout, tensor)
+        for view, tensor in zip(self.views, tensors, strict=True):
+            write(view, tensor)
 
     def close(self) -> None:
+        self._views = {}
         if self._region:
             self._region.close()
         self._region = self._packed = None

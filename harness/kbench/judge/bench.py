@@ -117,13 +117,6 @@ class Bench:
         self.reference.ask("draft")
         self.construct(self.reference)
 
-    def align_stopwatches(self) -> None:
-        """Each process has an overhead of its own. Give the reference that of the solution's."""
-        self._loading.join()
-        if most := 2 * self.clock.offset_us:
-            ours, theirs = (side.ask("idle")["stopwatch_us"] for side in self._sides)
-            self.reference.lead_us = min(max(ours - theirs, -most), most)
-
     def draw(self, shape: Shape, label: str) -> Inputs:
         if self.lean and shape is not self._spare_shape:
             self._spare, self._spare_shape = self.source.draw(shape, "spare", self.home), shape
@@ -146,6 +139,8 @@ class Bench:
     def _call(
         self, side: Side, inputs: Inputs, like: Call | None, timed: bool, by_judge: bool
     ) -> Call:
+        if timed:
+            self._loading.join()
         if self.lean and timed and self._spare:  # Else the time would include allocating memory.
             side.call(self._spare, like, home=self.home, by_judge=False, poison=False)
         warm = timed and self.home == "cuda" and not self.stateful

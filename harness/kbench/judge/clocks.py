@@ -1,7 +1,6 @@
 """The judge's clock. It runs from the release of an input until the judge holds the output."""
 
 import contextlib
-import math
 import time
 from dataclasses import dataclass
 
@@ -10,7 +9,9 @@ import torch
 from kbench.device import Region, cuda, driver
 from kbench.judge import stats
 
-_HEAD_START_US = 550  # The judge keeps the card this long, while the runner queues its kernels.
+_GO_CYCLES = 400_000  # About 200 µs, for the word to reach the runner.
+_COPY_CYCLES = 150_000  # For the judge to queue the copy of one input.
+_MOST_COPIES = 8
 _BANDWIDTH_SAMPLES = 8
 
 
@@ -18,6 +19,7 @@ _BANDWIDTH_SAMPLES = 8
 class Reading:
     core: float  # Microseconds that include the call.
     edges: float = 0.0  # Microseconds of the judge's own work before and after.
+    early_edges: float | None = None  # The same up to the early copies, if those were the outputs.
 
 
 class HostClock:
@@ -31,11 +33,15 @@ class HostClock:
     drift = 0.5  # How much slower the reference may get through the machine's load alone.
     bytes_per_us: float | None = None
 
-    def start(self) -> None:
+    def start(self, copies: int) -> None:
+        """`copies` of inputs follow, in a round that this clock times alone."""
         self._start = time.perf_counter_ns()
 
     def release(self, arena: Region, flag: int | None) -> None:
         """The inputs have been put into the arena. The runner is told next."""
+
+    def mark(self) -> None:
+        """The early copies of the outputs have been queued."""
 
     def hold(self, patience: float) -> bool:
         """Wait for the work that the runner has queued. False if it did not end in time."""
@@ -51,9 +57,9 @@ class HostClock:
 class CardClock(HostClock):
     """Events of the judge's own context, on either side of the runner's turn on the card.
 
-    The judge queues: start, input copies, L2 flushes, `released`, a wait for the runner's flag, a
-    tiny kernel, `returned`. The card runs one context at a time, so the tiny kernel cannot start
-    until the runner's context has finished its work on all streams.
+    The judge queues: `begun`, input copies, a pause, an L2 flush, `released`, a wait for the
+    runner's flag, a tiny kernel, `returned`. The card runs one context at a time, so the tiny
+    kernel cannot start until the runner's context has finished its work on all streams.
     """
 
     spin = 0.25
@@ -64,13 +70,12 @@ class CardClock(HostClock):
 
     def __init__(self) -> None:
         self._flush = cuda.flush_buffer().zero_()
-        self._begun, self._copied, self._released, self._returned, self._held = (
-            cuda.event() for _ in range(5)
+        self._begun, self._copied, self._released, self._returned, self._marked, self._held = (
+            cuda.event() for _ in range(6)
         )
         self._waiting: tuple[int, int] | None = None
         cuda.tick()
         flush_us = min(self._time_a_flush() for _ in range(_BANDWIDTH_SAMPLES))
-        self._flushes = math.ceil(_HEAD_START_US / flush_us)
         self.bytes_per_us = self._flush.nbytes / flush_us
 
     def _time_a_flush(self) -> float:
@@ -81,21 +86,26 @@ class CardClock(HostClock):
         torch.cuda.synchronize()
         return float(self._begun.elapsed_time(self._held)) * 1e3
 
-    def start(self) -> None:
+    def start(self, copies: int) -> None:
+        if copies:  # The card starts once all is queued, so the host's pace does not show.
+            cuda.pause((min(copies, _MOST_COPIES) + 1) * _COPY_CYCLES)
         self._begun.record()
 
     def release(self, arena: Region, flag: int | None) -> None:
         assert isinstance(arena, cuda.CardRegion)
         self._copied.record()
         if flag is not None:
-            for _ in range(self._flushes):
-                self._flush.zero_()
+            cuda.pause(_GO_CYCLES + cuda.LAUNCH_CYCLES)
+            self._flush.zero_()
             self._released.record()
             self._waiting = (arena.address, flag)
             driver.await_flag(0, *self._waiting)
             cuda.tick()
             self._returned.record()
         self._copied.synchronize()
+
+    def mark(self) -> None:
+        self._marked.record()
 
     def hold(self, patience: float) -> bool:
         deadline = time.monotonic() + patience
@@ -111,7 +121,8 @@ class CardClock(HostClock):
             return None
         self._waiting = None
         core = self._released.elapsed_time(self._returned) * 1e3
-        return Reading(core, self._begun.elapsed_time(self._held) * 1e3 - core)
+        ends = (self._held, self._marked)
+        return Reading(core, *(self._begun.elapsed_time(end) * 1e3 - core for end in ends))
 
     def abandon(self) -> None:
         if self._waiting and not self._returned.query():

@@ -46,8 +46,6 @@ def _evaluate(session: Session) -> None:
     session.await_builds(before=bench.free_if_large)
     # Only now, since a solution could use its builds to disturb what will be subtracted.
     timed = bench.problem.timed if options.mode == "full" else []
-    if timed:
-        bench.align_stopwatches()
     measurements = [timing.prepare(bench, shape) for shape in timed]
     if bench.stateful:
         bench.reset_reference()

@@ -5,15 +5,15 @@ import math
 import pickle
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from kbench.judge import form
+from kbench.judge import form, snapshots
 from kbench.judge.arena import Arena
 from kbench.judge.clocks import HostClock, Reading
-from kbench.judge.compare import identical, raw
+from kbench.judge.compare import identical
 from kbench.judge.inputs import Inputs
 from kbench.judge.peer import BrokeProtocol, Peer, TimedOut
 from kbench.judge.windows import Windows
@@ -44,7 +44,7 @@ class Side:
         self._last_us = math.inf
         # The last call's arguments but for their tensors, if those still lie in the arena.
         self._repeatable: Inputs | None = None
-        self.lead_us = 0.0  # How much more this runner's stopwatch reads than the other's.
+        self._last_views: list[torch.Tensor] = []
         peer.handlers["window"] = self._open_window
 
     def ask(self, op: str, descriptors: list[int] | None = None, **arguments: Any) -> Any:
@@ -67,8 +67,8 @@ class Side:
     ) -> Call:
         """Outputs must have the form of `like`'s, and are copied to the device `home`.
 
-        With `warm`, a short call follows one more on the inputs before it. A runner that has just
-        been woken takes several times as long to launch, which the stopwatch would partly count.
+        With `warm`, a short call follows an untimed one on the inputs before it, which takes
+        the cost of a cold host and of a new place in the arena.
         """
         self.peer.process.resume()
         try:
@@ -83,7 +83,7 @@ class Side:
             raise
         finally:
             self.peer.process.pause()
-        found = map(self._arena.region.view, self._arena.layouts)
+        found = self._arena.views
         for position, (after, given) in enumerate(zip(found, inputs.tensors, strict=True)):
             if not identical(after, given):
                 call.changed[position] = after.to(home, copy=True)
@@ -108,7 +108,7 @@ class Side:
         self.ask("release")
 
     def forget(self) -> None:
-        self._windows.close()
+        self._close_windows()
         self._arena.close()
 
     def _open_window(self, message: Message) -> None:
@@ -130,7 +130,7 @@ class Side:
             self._arena.move(carry=earlier is not None)
         forget = new_shape or self._windows.crowded
         if forget:
-            self._windows.close()
+            self._close_windows()
         self.peer.ask(
             "arm",
             arguments=self._pickled(inputs),
@@ -144,11 +144,16 @@ class Side:
         return base64.b64encode(pickle.dumps(inputs.rebuild(self._arena.layouts))).decode()
 
     def _run(self, inputs: Inputs, like: Call | None, home: str, flag: int | None) -> Call:
-        arena = self._arena.region
-        self._clock.start()
+        arena, early = self._arena.region, None
+        if flag is not None and home == self._device:
+            early = snapshots.Early(self._last_views, like.outputs.values() if like else ())
+        self._clock.start(copies=0 if flag is None else len(inputs.tensors))
         self._arena.put(inputs.tensors)
         self._clock.release(arena, flag)
         self.peer.post("go", flag=flag)
+        if early:
+            early.queue()
+            self._clock.mark()
         reply = self.peer.collect(spin=self._clock.spin)
         self._await_flag(_FLAG_PATIENCE_S)
         try:
@@ -156,19 +161,20 @@ class Side:
         except ValueError as error:
             raise BrokeProtocol(self.peer, str(error)) from None
         views = {leaf.name: self._windows.view(leaf.window, leaf.layout, arena) for leaf in leaves}
-        outputs = {name: _snapshot(view, home) for name, view in views.items()}
-        call = Call(outputs, reading=self._clock.stop(), copied=reply.get("copied") is True)
+        outputs = {name: snapshots.take(view, home) for name, view in views.items()}
+        reading = self._clock.stop()
+        if reading and not (early and early.confirm(outputs.values())):
+            reading = replace(reading, early_edges=None)
+        self._last_views = list(views.values())
+        call = Call(outputs, reading=reading, copied=reply.get("copied") is True)
         call.types = [leaf.type for leaf in leaves]
         if flag is None:
             claim = reply.get("stopwatch_us")
             if not isinstance(claim, float) or math.isnan(claim):
                 raise BrokeProtocol(self.peer, "a time that is not a number")
-            self._last_us = call.stopwatch_us = min(max(claim - self.lead_us, 0.0), _LONGEST_US)
+            self._last_us = call.stopwatch_us = min(max(claim, 0.0), _LONGEST_US)
         return call
 
-
-def _snapshot(view: torch.Tensor, home: str) -> torch.Tensor:
-    if home == "cuda" and view.element_size() <= 8:
-        # A kernel, since a copy engine could run while the solution is still computing.
-        return torch.add(raw(view), 0).view(view.dtype)
-    return view.to(home, copy=True)
+    def _close_windows(self) -> None:
+        self._last_views = []
+        self._windows.close()

@@ -22,9 +22,10 @@ LEAST_CALLS = 20
 _FEWEST_CALLS = 6  # When calls are so slow that more would end in a timeout.
 _MOST_CALLS = 2000
 _BUDGET_S = {"cuda": 0.4, "cpu": 1.0}  # For one shape, once the least number of calls is reached.
+_CLOSE_BUDGET_S = {"cuda": 0.7, "cpu": 1.0}  # While it is open which side is the faster.
 _SLOW_S = 30  # For one shape, whatever the number.
 _ALONE_CALLS, _ALONE_BUDGET_S = 12, 0.25
-_JUDGE_EVERY = 4  # After the least number of calls, of which the judge's clock times half.
+_JUDGE_EVERY = 7  # After the least number of calls, of which the judge's clock times half.
 _WIDER_EVERY = 8  # Among so many calls one more has wider inputs: counting calls gains nothing.
 
 
@@ -98,7 +99,7 @@ def measure(bench: Bench, checks: Checks, m: Measurement, shapes_left: int) -> N
     checks.attempt(plan, timed=True, by_judge=True)
     start, budget = time.monotonic(), bench.solution.peer.budget
     while True:
-        period = 2 if m.calls < LEAST_CALLS else _JUDGE_EVERY
+        period = _JUDGE_EVERY if m.calls >= LEAST_CALLS and bench.clock.own_rounds else 2
         by_judge = m.calls % period == period - 1
         if m.calls % _WIDER_EVERY == 0:
             wider_at = m.calls + chance.randrange(_WIDER_EVERY)
@@ -112,15 +113,17 @@ def measure(bench: Bench, checks: Checks, m: Measurement, shapes_left: int) -> N
         m.calls += 1
         spent, used = time.monotonic() - start, budget - bench.solution.peer.budget
         slow = spent > _SLOW_S or used > budget / (shapes_left + 1)
-        if by_judge and _enough(m, spent > _BUDGET_S[bench.device], slow):
+        if m.calls % 2 == 0 and _enough(bench, m, spent, slow):
             return
 
 
-def _enough(m: Measurement, budget_spent: bool, slow: bool) -> bool:
+def _enough(bench: Bench, m: Measurement, spent: float, slow: bool) -> bool:
     if m.calls < LEAST_CALLS:
         return slow and m.calls >= _FEWEST_CALLS
-    sides = (m.empty.by_stopwatch(samples) for samples in (m.reference, m.solution))
-    return budget_spent or m.calls >= _MOST_CALLS or stats.narrow_enough(*sides)
+    reference, solution = (m.empty.by_stopwatch(side) for side in (m.reference, m.solution))
+    _, low, high = stats.speedup(reference, solution, bench.clock.offset_us)
+    budget = (_CLOSE_BUDGET_S if low <= 1 <= high else _BUDGET_S)[bench.device]
+    return spent > budget or m.calls >= _MOST_CALLS or stats.narrow_enough(reference, solution)
 
 
 def _peak(claim: dict[str, object]) -> int | None:

@@ -14,7 +14,6 @@ from kbench.wire import MAX_DESCRIPTORS, Channel, Message
 
 _POISON = 0xFF  # NaN in every floating-point type.
 _ARENA = 0  # Its number as a window.
-_LAUNCH_CYCLES = 700_000  # About 350 µs, in which the host queues the call.
 _SPACER_BYTES = 8 << 20
 
 
@@ -56,7 +55,7 @@ class CardBackend(Backend):
             self.tick()
             torch.cuda.synchronize()
             self._flush.zero_()
-            torch.cuda._sleep(_LAUNCH_CYCLES)
+            cuda.pause(cuda.LAUNCH_CYCLES)
             self._start.record()
             result = forward()
             self._end.record()

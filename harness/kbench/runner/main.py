@@ -9,7 +9,6 @@ import sys
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import torch
@@ -26,7 +25,6 @@ from kbench.runner.cuda import CardBackend
 from kbench.wire import Channel, Message
 
 _RESTART = 75  # An exit code.
-_IDLE_CALLS = 13
 
 
 def serve(connection: socket.socket, *, restartable: bool) -> None:
@@ -156,11 +154,6 @@ class Runner:
         model, arguments = self._model, self._arguments
         self._result, reply = self._backend.call(lambda: model(*arguments), flag)
         return reply
-
-    def idle(self) -> Message:
-        """What the stopwatch reads for the least work."""
-        replies = [self._backend.call(self._backend.tick, None)[1] for _ in range(_IDLE_CALLS)]
-        return {"stopwatch_us": median(reply["stopwatch_us"] for reply in replies)}
 
     def restart(self) -> None:
         os._exit(_RESTART)
