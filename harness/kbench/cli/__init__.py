@@ -1,5 +1,7 @@
 """The command line. Each module of `commands` adds its own, and imports lazily what it needs."""
 
+import atexit
+import gc
 import importlib
 import io
 import pkgutil
@@ -41,11 +43,15 @@ def _root(
     """
 
 
+gc.disable()  # Collecting here and at exit would take a fifth of a short command.
 for _module in pkgutil.iter_modules(commands.__path__):
     importlib.import_module(f"{commands.__name__}.{_module.name}").register(app)
+gc.freeze()
+gc.enable()
 
 
 def main() -> None:
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):  # Whatever the locale, since JSON is UTF-8.
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
