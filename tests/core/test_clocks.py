@@ -112,11 +112,11 @@ def test_hiding_work_in_most_rounds_gains_nothing():
 
 
 def test_an_unjoined_stream_does_not_gain_from_the_bias_of_the_judges_clock():
-    # Medians of a kernel of 24.0 µs on an H100.
-    stopwatch, judge = Pair([21.2], [1.6]), Pair([24.8], [22.4])
-    assert agreement.overruled(stopwatch, judge, 3).speedup[0] == pytest.approx(21.2 / 22.4)
+    # Medians on an H100, of a kernel that reads 24.3 µs when its stream is joined.
+    stopwatch, judge = Pair([21.0], [1.6]), Pair([25.8], [21.2])
+    assert agreement.overruled(stopwatch, judge, 3).speedup[0] == pytest.approx(21.0 / 26.0)
     # A reference that is bound by its launches keeps the host time that the solution is charged.
-    assert agreement.overruled(Pair([100], [50]), Pair([400], [300]), 3).reference == [391]
+    assert agreement.overruled(Pair([100], [200]), Pair([400], [300]), 3) == Pair([391], [300])
 
 
 def test_a_noisy_empty_round_does_not_shrink_the_reference():

@@ -101,10 +101,13 @@ def overruled(stopwatch: Pair, judge: Pair, slack_us: float) -> Pair:
     """The figures that stand when the stopwatch does not.
 
     Work on an unjoined stream escapes the bias of the judge's clock, since it overlaps the raising
-    of the flag. So the reference must not carry that bias either.
+    of the flag. So the reference must not carry that bias either. Such work also escapes the
+    stopwatch's own overhead, so a solution whose stopwatch missed most of its time gets the bias.
     """
     bias = _bias(stopwatch, judge, slack_us)
-    return Pair([max(time - bias, _SHORTEST_US) for time in judge.reference], judge.solution)
+    escaped = bias * (median(stopwatch.solution) < median(judge.solution) / 2)
+    reference = [max(time - bias, _SHORTEST_US) for time in judge.reference]
+    return Pair(reference, [time + escaped for time in judge.solution])
 
 
 def _bias(stopwatch: Pair, judge: Pair, slack_us: float) -> float:
