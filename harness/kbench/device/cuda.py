@@ -41,7 +41,7 @@ class CardRegion(Region):
         self.mapped += size
 
     def close(self) -> None:
-        torch.cuda.synchronize()
+        self.settle()
         for block in self._blocks:
             driver.unmap(*block)
         driver.unreserve(self.address, self.size)

@@ -99,6 +99,11 @@ class Region(ABC):
     def bytes(self, offset: int, size: int) -> torch.Tensor:
         """A `uint8` tensor over a part of the region, with a storage of its own."""
 
+    def settle(self) -> None:
+        """Wait for all work that this process has queued on the region's device."""
+        if self.device == "cuda":
+            torch.cuda.synchronize()
+
     def view(self, layout: Layout) -> torch.Tensor:
         dtype = DTYPES[layout.dtype]
         if layout.span == 0:

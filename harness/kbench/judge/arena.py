@@ -73,12 +73,7 @@ class Arena:
         self.place = (self.place + 1) % self._places
         if carry and self._places > 1:
             self.put(before)
-            self.settle()
-
-    def settle(self) -> None:
-        """Wait until what was put is there."""
-        if self._device == "cuda":
-            torch.cuda.synchronize()
+            self.region.settle()
 
     def put(self, tensors: Sequence[torch.Tensor]) -> None:
         for view, tensor in zip(self.views, tensors, strict=True):

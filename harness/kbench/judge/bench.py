@@ -177,7 +177,9 @@ class Bench:
         self._sides = [self.reference]
 
     def await_clear_card(self) -> None:
-        self.solution.peer.process.close()
+        """Wait until a solution that was dismissed has left it."""
+        if self.solution not in self._sides:
+            self.solution.peer.process.close()
 
     def free(self) -> None:
         """Hand back to the card all that is not needed between calls."""

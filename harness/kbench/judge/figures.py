@@ -57,7 +57,6 @@ def _undo_slowdown(bench: Bench, m: Measurement) -> list[Feedback]:
     during, drift = median(m.reference.stopwatch), 1 + bench.clock.drift
     if during <= drift * median(m.alone.stopwatch):
         return []
-    bench.await_clear_card()
     after, _ = bench.within_memory(lambda: time_alone(bench, m.shape))
     clean = max(m.alone, after, key=lambda samples: median(samples.stopwatch))
     if during <= drift * median(clean.stopwatch):

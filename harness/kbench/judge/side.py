@@ -99,7 +99,7 @@ class Side:
             self.peer.process.resume()
             self._arm(inputs, lean=False, poison=False, warm=False, move=False)
             self._arena.put(inputs.tensors)
-            self._arena.settle()
+            self._arena.region.settle()
         return self.ask("profile", repeatable=repeatable).get("launches")
 
     def release(self) -> None:

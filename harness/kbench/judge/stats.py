@@ -31,10 +31,16 @@ def median_interval(samples: Sequence[float]) -> tuple[float, float]:
 
 def time(times: Times, offset: float) -> tuple[float, float, float]:
     """The median and the ends of its interval, with an `offset` as in `speedup`."""
-    middle, (low, high) = times.median_us, median_interval(times.samples_us)
-    shared = math.log1p(offset / middle)
-    down, up = (math.hypot(math.log(end / middle), shared) for end in (low, high))
+    middle = times.median_us
+    down, up = _reach(middle, times.samples_us, offset)
     return middle, middle * math.exp(-down), middle * math.exp(up)
+
+
+def _reach(middle: float, samples: Sequence[float], offset: float) -> tuple[float, float]:
+    """How far the median's interval reaches down and up, as logarithms."""
+    shared = math.log1p(offset / middle)
+    down, up = (math.hypot(math.log(end / middle), shared) for end in median_interval(samples))
+    return down, up
 
 
 def speedup(
@@ -45,11 +51,9 @@ def speedup(
     `offset` is an error of each side that all its samples share, and so do not show.
     """
     top, bottom = statistics.median(reference), statistics.median(solution)
-    top_low, top_high = median_interval(reference)
-    bottom_low, bottom_high = median_interval(solution)
-    shared = math.hypot(math.log1p(offset / top), math.log1p(offset / bottom))
-    down = math.hypot(math.log(top / top_low), math.log(bottom_high / bottom), shared)
-    up = math.hypot(math.log(top_high / top), math.log(bottom / bottom_low), shared)
+    top_down, top_up = _reach(top, reference, offset)
+    bottom_down, bottom_up = _reach(bottom, solution, offset)
+    down, up = math.hypot(top_down, bottom_up), math.hypot(top_up, bottom_down)
     return top / bottom, top / bottom * math.exp(-down), top / bottom * math.exp(up)
 
 

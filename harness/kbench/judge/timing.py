@@ -64,6 +64,7 @@ def _record(samples: Samples, call: Call, lean: bool) -> None:
 
 def time_alone(bench: Bench, shape: Shape, *, empty: bool = False) -> tuple[Samples, Traffic]:
     """Time the reference, or an empty model with its outputs."""
+    bench.await_clear_card()
     inputs = bench.draw(shape, "alone")
     first = bench.expect(inputs)
     if empty:
@@ -135,7 +136,6 @@ def add_baselines(bench: Bench, m: Measurement, timing: Timing) -> list[Feedback
     """Time the other forms of the reference that were asked for."""
     remarks = []
     for name in bench.options.baselines:
-        bench.await_clear_card()
         try:
             bench.reference.ask("use_baseline", name=name)
             timing.baselines_us[name] = median(time_alone(bench, m.shape)[0].stopwatch)

@@ -23,10 +23,6 @@ class Backend(ABC):
         """`forget` says that the judge has unmapped every window. `place` numbers the inputs'."""
 
     @abstractmethod
-    def finish(self) -> None:
-        """Wait for all work."""
-
-    @abstractmethod
     def call(self, forward: Callable[[], object], flag: int | None) -> tuple[object, Message]:
         """What must stay alive until the judge has read the outputs, and the reply."""
 

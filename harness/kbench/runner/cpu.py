@@ -40,9 +40,6 @@ class HostBackend(Backend):
         if forget:
             self._window = None
 
-    def finish(self) -> None:
-        pass
-
     def call(self, forward: Callable[[], object], flag: int | None) -> tuple[object, Message]:
         start = perf_counter_ns()
         result = forward()

@@ -47,9 +47,6 @@ class CardBackend(Backend):
                         driver.fill(block["address"], block["size"], _POISON)
             torch.cuda.synchronize()
 
-    def finish(self) -> None:
-        torch.cuda.synchronize()
-
     def call(self, forward: Callable[[], object], flag: int | None) -> tuple[object, Message]:
         if flag is None:
             self.tick()

@@ -145,7 +145,7 @@ class Runner:
         self._backend.arm(self._arena, poison=poison, forget=forget, place=place)
         if warm_up:
             self._model(*self._views(warm_up))
-            self._backend.finish()
+            self._arena.settle()
         setup.seed(setup.WEIGHT_SEED)
         self.spin = self._backend.spin
 
