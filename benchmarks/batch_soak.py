@@ -12,7 +12,8 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from kbench import launcher, store
+from kbench.client import launcher
+from kbench.storage import store
 
 SMALL, LARGE, SAMPLES = 20, 200, 10
 MODEL = """import torch

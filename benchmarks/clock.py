@@ -9,7 +9,8 @@ import statistics
 import subprocess
 import sys
 
-from kbench import Problem, Request, Verdict, cards, evaluate
+from kbench import Problem, Request, Verdict, evaluate
+from kbench.devices import cards
 
 MODEL = """
 import torch

@@ -15,7 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from kbench import store
+from kbench.storage import store
 
 
 def copy(run: Path, runs: Path, count: int, problems: int) -> Path:

@@ -16,8 +16,9 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 import kbench
-from kbench import catalog, datasets, source, starter, store
 from kbench.errors import Cancelled, KbenchError
+from kbench.formats import catalog, datasets, replies, starter
+from kbench.storage import store
 
 
 def expand(wanted: list[str]) -> list[str]:
@@ -57,7 +58,7 @@ def load(name: str, *_: object) -> tuple[str, str]:
 
     try:
         problem = catalog.load(name)
-        source.extract(starter.solution_for(problem))
+        replies.extract(starter.solution_for(problem))
         names: dict = {"__name__": "problem"}
         exec(compile(problem.source, name, "exec"), names)
         try:

@@ -19,7 +19,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
-from kbench import store
+from kbench.storage import store
 
 MODULE = "import torch\nclass {}(torch.nn.Module):\n    def forward(self, x):\n        {}\n"
 PROBLEM = MODULE.format("Model", "return x.relu()") + (

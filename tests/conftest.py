@@ -2,7 +2,7 @@ import os
 
 import pytest
 from hypothesis import HealthCheck, settings
-from kbench import cards
+from kbench.devices import cards
 
 settings.register_profile(
     "quick",

@@ -39,5 +39,5 @@ def test_it_holds_every_file_of_the_harness_problems_and_solutions_and_no_other(
 
 
 def test_it_installs_the_command_anywhere(wheel):
-    assert "kbench = kbench.cli:main" in metadata(wheel, "entry_points.txt")
+    assert "kbench = kbench.frontends.cli:main" in metadata(wheel, "entry_points.txt")
     assert "Tag: py3-none-any" in metadata(wheel, "WHEEL")

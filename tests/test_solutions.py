@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 from judging import words
-from kbench import Request, catalog, evaluate, starter
+from kbench import Request, evaluate
+from kbench.formats import catalog, starter
 
 ROOT = Path(__file__).parents[1]
 MUTANTS = tomllib.loads((ROOT / "tests/problems/mutants.toml").read_text())["mutant"]

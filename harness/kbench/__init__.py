@@ -11,19 +11,19 @@ import importlib
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from kbench.client import evaluate
-    from kbench.problem import Problem
-    from kbench.request import Options, Request
-    from kbench.verdict import Verdict
+    from kbench.schema.problem import Problem
+    from kbench.schema.request import Options, Request
+    from kbench.schema.verdict import Verdict
 
 __version__ = "0.1.0"
 __all__ = ["Options", "Problem", "Request", "Verdict", "evaluate"]
 
 # Loaded on first use: every sandboxed compiler call imports this package, and needs none of them.
 _HOMES = {
-    "Options": "request",
-    "Problem": "problem",
-    "Request": "request",
-    "Verdict": "verdict",
+    "Options": "schema.request",
+    "Problem": "schema.problem",
+    "Request": "schema.request",
+    "Verdict": "schema.verdict",
     "evaluate": "client",
 }
 

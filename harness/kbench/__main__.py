@@ -1,3 +1,3 @@
-from kbench.cli import main
+from kbench.frontends.cli import main
 
 main()

@@ -4,13 +4,14 @@ import logging
 import os
 from typing import Any
 
-from kbench import client, text
-from kbench.batch import results
-from kbench.batch.results import KernelExecResult
+from kbench import client
 from kbench.errors import UsageError
-from kbench.problem import Problem
-from kbench.request import Request
-from kbench.verdict import Rules
+from kbench.frontends.batch import results
+from kbench.frontends.batch.results import KernelExecResult
+from kbench.schema import text
+from kbench.schema.problem import Problem
+from kbench.schema.request import Request
+from kbench.schema.verdict import Rules
 
 __all__ = ["KernelExecResult", "eval_kernel_against_ref"]
 

@@ -25,8 +25,16 @@ class MachineError(KbenchError):
     exit_code = 2
 
 
+class MissingBackEnd(MachineError):
+    """The solution needs a package or a GPU that this machine lacks."""
+
+
 class HarnessError(KbenchError):
     """A fault of kbench itself."""
+
+
+class WorkerError(HarnessError):
+    """kbench's own code failed in a solution's process. A hostile solution can bring that about."""
 
 
 class Cancelled(KbenchError):

@@ -4,11 +4,13 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from kbench import catalog, client, text
+from kbench import client
 from kbench.errors import UsageError
-from kbench.problem import Problem
-from kbench.request import Request
-from kbench.verdict import Verdict
+from kbench.formats import catalog
+from kbench.schema import text
+from kbench.schema.problem import Problem
+from kbench.schema.request import Request
+from kbench.schema.verdict import Verdict
 
 __all__ = ["compute_score", "reward"]
 
@@ -51,7 +53,7 @@ def compute_score(
         raise UsageError("solution_str and ground_truth must be strings.")
     named = "\n" not in ground_truth
     if server:
-        from kbench.service import remote
+        from kbench.frontends.server import remote
 
         if not named:
             raise UsageError("A server takes a problem's name as ground_truth, not its source.")

@@ -20,8 +20,10 @@ from collections.abc import Callable
 from pathlib import Path
 from unittest import mock
 
-from kbench import build, cards, launcher, sandbox
-from kbench.paths import runtime_dir
+from kbench import build, sandbox
+from kbench.client import launcher
+from kbench.devices import cards
+from kbench.storage.paths import runtime_dir
 
 IDLE_S = 600
 _POLL_S = 1.0
@@ -105,8 +107,8 @@ def _preload() -> None:
         importlib.import_module("torch.utils.cpp_extension")
     from kbench.device import driver
     from kbench.judge import session
-    from kbench.request import Request
-    from kbench.verdict import Verdict
+    from kbench.schema.request import Request
+    from kbench.schema.verdict import Verdict
 
     session.versions()
     Request.model_rebuild()

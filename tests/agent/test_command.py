@@ -5,8 +5,8 @@ import json
 import judging
 import pytest
 from agent.scripted import endpoint, refuses, says, submits
-from kbench import store
-from kbench.agent import trajectory
+from kbench.frontends.agent import trajectory
+from kbench.storage import store
 from service.serving import BROKEN, OWN_KERNEL, WRONG, kbench, workplace
 
 KEY = "sk-a-key-for-the-tests"

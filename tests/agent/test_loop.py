@@ -8,12 +8,13 @@ import time
 import judging
 import pytest
 from agent.scripted import call, endpoint, refuses, says, submits
-from kbench import Options, client, store
-from kbench.agent import conversation
-from kbench.agent.endpoint import Endpoint, EndpointError
-from kbench.agent.folder import Folder
-from kbench.agent.loop import Agent, Budget
+from kbench import Options, client
 from kbench.errors import HarnessError, UsageError
+from kbench.frontends.agent import conversation
+from kbench.frontends.agent.endpoint import Endpoint, EndpointError
+from kbench.frontends.agent.folder import Folder
+from kbench.frontends.agent.loop import Agent, Budget
+from kbench.storage import store
 from service.serving import verdict
 
 

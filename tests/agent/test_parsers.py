@@ -3,9 +3,9 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from kbench.agent import completion, conversation, trajectory
-from kbench.agent.trajectory import Call, Turn
 from kbench.errors import UsageError
+from kbench.frontends.agent import completion, conversation, trajectory
+from kbench.frontends.agent.trajectory import Call, Turn
 
 TEXT = st.text(st.characters(exclude_categories=()), max_size=8)
 JSON = st.recursive(

@@ -1,6 +1,6 @@
 import pytest
 from batch import support
-from kbench import datasets
+from kbench.formats import datasets
 
 
 @pytest.fixture(autouse=True)

@@ -6,8 +6,8 @@ import sys
 import time
 from datetime import UTC, datetime
 
-from kbench import store
-from kbench.verdict import Feedback, Identity, Machine, Times, Timing, Verdict
+from kbench.schema.verdict import Feedback, Identity, Machine, Times, Timing, Verdict
+from kbench.storage import store
 
 _MODEL = """import torch
 

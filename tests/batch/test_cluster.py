@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 from batch import support
-from kbench import paths, store
+from kbench.storage import paths, store
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs Ray")
 SOLUTIONS = 12

@@ -7,8 +7,8 @@ import pytest
 from batch import support
 from hypothesis import given
 from hypothesis import strategies as st
-from kbench import catalog, datasets
 from kbench.errors import UsageError
+from kbench.formats import catalog, datasets
 from pyarrow import parquet
 
 ROW = {"code": support.problem(), "level": 1, "name": "19_ReLU", "problem_id": 19}

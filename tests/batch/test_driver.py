@@ -7,11 +7,12 @@ from pathlib import Path
 
 import pytest
 from batch import support
-from kbench import errors, store
-from kbench.batch import driver, exports, samples, sources
-from kbench.batch.folder import RunFolder
-from kbench.request import Options
-from kbench.verdict import Identity
+from kbench import errors
+from kbench.frontends.batch import driver, exports, samples, sources
+from kbench.frontends.batch.folder import RunFolder
+from kbench.schema.request import Options
+from kbench.schema.verdict import Identity
+from kbench.storage import store
 
 pytestmark = pytest.mark.usefixtures("checkout")
 RUN = Path("run")

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 from batch import support
-from kbench import store
 from kbench.compat import eval_kernel_against_ref
 from kbench.errors import ProblemError, UsageError
+from kbench.storage import store
 
 RUN = Path("run")
 CPU = ("--device", "cpu")

@@ -4,8 +4,8 @@ import statistics
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from kbench.batch import metrics
-from kbench.batch.samples import sample_ids
+from kbench.frontends.batch import metrics
+from kbench.frontends.batch.samples import sample_ids
 
 speedups = st.lists(st.none() | st.floats(1e-3, 1e3))
 

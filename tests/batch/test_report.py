@@ -8,10 +8,10 @@ import pytest
 from batch import support
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from kbench import store
-from kbench.batch import changes, exports, plot, report, samples, tables
-from kbench.batch.folder import RunFolder
 from kbench.errors import UsageError
+from kbench.frontends.batch import changes, exports, plot, report, samples, tables
+from kbench.frontends.batch.folder import RunFolder
+from kbench.storage import store
 
 RUN = Path("run")
 

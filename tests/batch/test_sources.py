@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 from batch import support
-from kbench import catalog
-from kbench.batch import sources
-from kbench.batch.sources import Job, Skipped
 from kbench.errors import UsageError
+from kbench.formats import catalog
+from kbench.frontends.batch import sources
+from kbench.frontends.batch.sources import Job, Skipped
 
 pytestmark = pytest.mark.usefixtures("checkout")
 

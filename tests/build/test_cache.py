@@ -8,9 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from kbench import sandbox
-from kbench.build import BuildSpec, build, diagnostics, store, toolchain
+from kbench.build import BuildSpec, build, diagnostics, toolchain
 from kbench.build.spec import SourceFile
 from kbench.errors import MachineError
+from kbench.storage import cache
 
 
 @pytest.fixture(autouse=True)
@@ -41,21 +42,21 @@ def test_a_damaged_entry_is_built_again(name):
 def test_a_killed_build_leaves_no_lock_and_its_scratch_is_swept():
     code = (
         "import os; from kbench.build import store\n"
-        "with store.claim('a', 0), store.claim('b', 0): os.kill(os.getpid(), 9)"
+        "with cache.claim('a', 0), cache.claim('b', 0): os.kill(os.getpid(), 9)"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == -9
-    with store.claim("a", deadline=0), pytest.raises(TimeoutError), store.claim("a", deadline=0):
+    with cache.claim("a", deadline=0), pytest.raises(TimeoutError), cache.claim("a", deadline=0):
         pass
     assert build(spec(), arch=None).ok
-    assert not list((store.root() / "scratch").iterdir())
+    assert not list((cache.root() / "scratch").iterdir())
 
 
 def test_old_entries_leave_when_the_cache_is_too_large(monkeypatch):
     old, recent = (build(spec(f"int x = {n};"), arch=None).library for n in (1, 2))
     os.utime(old.parent, (time.time() - 3600,) * 2)
-    (store.root() / "swept").unlink()
+    (cache.root() / "swept").unlink()
     monkeypatch.setenv("KBENCH_BUILD_CACHE_MB", "0")
-    store.sweep()
+    cache.sweep()
     assert (old.exists(), recent.exists()) == (False, True)
 
 

@@ -6,7 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from judging import judge, problem, solution
-from kbench import Verdict, catalog, errors, store
+from kbench import Verdict, errors
+from kbench.formats import catalog
+from kbench.storage import store
 
 
 @pytest.fixture

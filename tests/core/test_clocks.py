@@ -8,10 +8,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from kbench.judge import agreement, ownership, stats
+from kbench.judge import agreement, ownership
 from kbench.judge.agreement import Empty, Pair, Samples
 from kbench.judge.clocks import Reading
 from kbench.judge.snapshots import Early
+from kbench.schema import stats
 
 times = st.lists(st.floats(0.1, 1e7), min_size=1, max_size=60)
 EMPTY = Empty(core=290.0, edges=400.0, stopwatch=3.0, uncertainty=0.5)

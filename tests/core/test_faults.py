@@ -12,7 +12,9 @@ from pathlib import Path
 
 import pytest
 from judging import eventually, judge, problem, request, solution, words
-from kbench import Problem, cards, errors, evaluate, store
+from kbench import Problem, errors, evaluate
+from kbench.devices import cards
+from kbench.storage import store
 
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
 # The solution names its process, so that the test can find it, and the judge above it.
@@ -180,7 +182,9 @@ def test_a_solution_that_needs_a_card_is_no_verdict_on_the_cpu(source):
 
 def test_a_lock_is_exclusive_and_dies_with_its_owner(tmp_path, monkeypatch):
     monkeypatch.setenv("KBENCH_LOCKS", str(tmp_path))
-    hold = "from kbench.cards import *; Lock(cores()[0]).acquire(); print(flush=True); input()"
+    hold = (
+        "from kbench.devices.cards import *;Lock(cores()[0]).acquire(); print(flush=True); input()"
+    )
     lock = cards.Lock(cards.cores()[0])
     with subprocess.Popen([sys.executable, "-c", hold], **PIPES) as owner:
         owner.stdout.readline()

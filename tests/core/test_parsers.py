@@ -10,10 +10,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kbench import source, text, wire
+from kbench import wire
 from kbench.device import Layout
+from kbench.formats import files, replies
 from kbench.judge import form
 from kbench.judge.failure import Failed
+from kbench.schema import text
 
 CODE = "import torch\n\nclass ModelNew(torch.nn.Module):\n  def f(self, x):\n    return x\n"
 FENCE = "```"
@@ -44,7 +46,7 @@ def same_program(a, b):
     ],
 )
 def test_the_code_is_found_and_keeps_its_lines(submitted):
-    code = source.extract(submitted)
+    code = replies.extract(submitted)
     assert same_program(code, CODE)
     for kept, original in zip(code.split("\n"), submitted.split("\n"), strict=False):
         assert kept in original
@@ -52,8 +54,8 @@ def test_the_code_is_found_and_keeps_its_lines(submitted):
 
 def test_a_fence_inside_a_docstring_is_no_fence():
     code = f'"""Usage:\n{FENCE}\nModelNew()\n{FENCE}\n"""\n{CODE}'
-    assert source.extract(code) == code
-    assert same_program(source.extract(f"Look:\n{FENCE}python\n{code}{FENCE}\n"), code)
+    assert replies.extract(code) == code
+    assert same_program(replies.extract(f"Look:\n{FENCE}python\n{code}{FENCE}\n"), code)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
@@ -61,7 +63,7 @@ def test_a_fence_inside_a_docstring_is_no_fence():
 def test_any_encoding_and_line_end_reads_alike(encoding, ending, tmp_path):
     code = f"# 5 µs\n{CODE}"
     (tmp_path / "s.py").write_bytes(code.replace("\n", ending).encode(encoding))
-    assert text.read(tmp_path / "s.py", "solution") == code
+    assert files.read(tmp_path / "s.py", "solution") == code
 
 
 @pytest.mark.parametrize(
@@ -74,13 +76,13 @@ def test_any_encoding_and_line_end_reads_alike(encoding, ending, tmp_path):
         (CODE.replace("ModelNew", "Fast"), "no_model_new", 3),
         ("", "no_model_new", None),
         ("x = " + "-" * 100_000 + "1", "syntax_error", None),
-        ("#" * (source.MAX_SOURCE_BYTES + 1), "source_too_large", None),
+        ("#" * (replies.MAX_SOURCE_BYTES + 1), "source_too_large", None),
     ],
     ids=range(8),
 )
 def test_a_bad_source_names_its_fault_and_line(submitted, code, line):
-    with pytest.raises(source.BadSource) as caught:
-        source.extract(submitted)
+    with pytest.raises(replies.BadSource) as caught:
+        replies.extract(submitted)
     assert (caught.value.code, caught.value.line) == (code, line)
 
 
@@ -91,8 +93,8 @@ lines = st.sampled_from([*CODE.split("\n"), FENCE, f"{FENCE}python", "  ~~~", '"
 @given(st.lists(lines | st.text(max_size=8), max_size=14))
 def test_any_text_gives_python_or_a_clear_refusal(parts):
     try:
-        code = source.extract(text.normalise("\n".join(parts)))
-    except source.BadSource as refusal:
+        code = replies.extract(text.normalise("\n".join(parts)))
+    except replies.BadSource as refusal:
         assert refusal.message and refusal.hint
     else:
         assert "ModelNew" in ast.dump(ast.parse(code))

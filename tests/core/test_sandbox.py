@@ -15,8 +15,8 @@ from types import SimpleNamespace
 import pytest
 from judging import eventually
 from kbench import sandbox
-from kbench.paths import bundled
 from kbench.sandbox import Limits, Policy
+from kbench.storage.paths import bundled
 
 ALL = sandbox.available_guards()
 SECRET = b"the judge's secret"

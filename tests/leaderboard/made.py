@@ -8,10 +8,10 @@ import subprocess
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from kbench import store
-from kbench.agent.trajectory import Outcome, Trajectory, Turn
-from kbench.judge import stats
-from kbench.verdict import Verdict
+from kbench.frontends.agent.trajectory import Outcome, Trajectory, Turn
+from kbench.schema import stats
+from kbench.schema.verdict import Verdict
+from kbench.storage import store
 
 SOURCE = "class ModelNew:\n    pass\n"
 HOSTILE = [

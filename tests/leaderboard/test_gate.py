@@ -3,10 +3,10 @@ import random
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from kbench.leaderboard import gate
-from kbench.leaderboard.duel import time_ratio
-from kbench.leaderboard.entries import entry_of
-from kbench.leaderboard.schema import NotJudged
+from kbench.frontends.leaderboard import gate
+from kbench.frontends.leaderboard.duel import time_ratio
+from kbench.frontends.leaderboard.entries import entry_of
+from kbench.frontends.leaderboard.schema import NotJudged
 from leaderboard import made
 
 KEY = ("p", "a")

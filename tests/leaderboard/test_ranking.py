@@ -3,12 +3,12 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from kbench import store
-from kbench.batch import report, samples
-from kbench.batch.folder import RunFolder
 from kbench.errors import UsageError
-from kbench.leaderboard import charts, job, ranking
-from kbench.leaderboard.entries import entry_of
+from kbench.frontends.batch import report, samples
+from kbench.frontends.batch.folder import RunFolder
+from kbench.frontends.leaderboard import charts, job, ranking
+from kbench.frontends.leaderboard.entries import entry_of
+from kbench.storage import store
 from leaderboard import made
 
 

@@ -6,8 +6,8 @@ from xml.etree import ElementTree
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from kbench.leaderboard import job, markdown, schema
-from kbench.leaderboard.entries import label
+from kbench.frontends.leaderboard import job, markdown, schema
+from kbench.frontends.leaderboard.entries import label
 from leaderboard import made
 from markdown_it import MarkdownIt
 

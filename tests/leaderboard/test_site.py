@@ -5,8 +5,9 @@ import shutil
 from pathlib import Path
 
 import pytest
-from kbench import store, text
-from kbench.leaderboard import job
+from kbench.frontends.leaderboard import job
+from kbench.schema import text
+from kbench.storage import store
 from leaderboard import made
 from playwright.sync_api import sync_playwright
 

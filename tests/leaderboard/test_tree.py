@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from kbench.errors import UsageError
-from kbench.leaderboard import tree
+from kbench.frontends.leaderboard import tree
 from leaderboard import made
 
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from kbench.errors import UsageError
-from kbench.service.guard import Access
+from kbench.frontends.server.guard import Access
 from starlette.datastructures import Headers
 
 TOKEN = "t" * 16

@@ -5,7 +5,7 @@ import contextlib
 
 import pytest
 from judging import eventually
-from kbench import store
+from kbench.storage import store
 from mcp import Client, StdioServerParameters
 from service import serving
 from service.serving import BROKEN, HANGS, KBENCH, OWN_KERNEL, RIGHT, WRONG

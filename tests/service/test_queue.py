@@ -5,10 +5,11 @@ import sqlite3
 
 import pytest
 from judging import request
-from kbench import client, store
+from kbench import client
 from kbench.errors import HarnessError, MachineError, ProblemError, UsageError
-from kbench.service.jobs import Jobs
-from kbench.service.queue import JOBS, MOST_STARTS, Queue
+from kbench.frontends.server.jobs import Jobs
+from kbench.frontends.server.queue import JOBS, MOST_STARTS, Queue
+from kbench.storage import store
 from service.serving import verdict
 
 

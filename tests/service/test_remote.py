@@ -3,8 +3,8 @@
 import httpx
 import pytest
 from kbench.errors import MachineError, ProblemError
-from kbench.service import remote
-from kbench.service.api import Fault, Job
+from kbench.frontends.server import remote
+from kbench.frontends.server.api import Fault, Job
 from service.serving import verdict
 
 

@@ -4,7 +4,8 @@ import subprocess
 
 import pytest
 from judging import eventually
-from kbench import store, training
+from kbench import training
+from kbench.storage import store
 from service import serving
 from service.serving import HANGS, RIGHT, WRONG
 

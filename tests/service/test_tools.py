@@ -5,10 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from judging import judge, problem, solution
-from kbench import Options, Request, Verdict, catalog
+from kbench import Options, Request, Verdict
 from kbench.errors import UsageError
-from kbench.service import briefing, reply, tools
-from kbench.service.scope import Scope
+from kbench.formats import catalog
+from kbench.frontends.server import briefing, reply, tools
+from kbench.frontends.server.scope import Scope
 from service.serving import verdict
 
 BOUND, OPEN = Scope(Options(device="cpu"), problem()), Scope(Options(device="cpu"))

@@ -1,14 +1,14 @@
 """The story of one build: look in the cache, compile each file by its quickest route, link."""
 
+import functools
 import hashlib
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 
-from kbench.build import prelude, store
+from kbench.build import prelude
 from kbench.build.flags import Flags
 from kbench.build.halves import summary
 from kbench.build.job import Job, Outcome
@@ -19,6 +19,7 @@ from kbench.build.spec import BuildSpec
 from kbench.build.units import Route, Unit
 from kbench.build.workspace import Stopped, Workspace
 from kbench.errors import MachineError
+from kbench.storage import cache
 
 _LONGEST_LOG = 64_000
 _MOST_FILES_AT_ONCE = 8
@@ -50,14 +51,14 @@ def build(
     arch = arch if spec.needs_cuda else None
     facts = (spec.identity, host.fingerprint, _own_digest(), arch, link, stock, sandboxed)
     key = hashlib.sha256(repr(facts).encode()).hexdigest()[:40]
-    with store.disk_faults():
+    with cache.disk_faults():
         try:
             if (result := recall(key)) is None:
-                with store.claim(key, start + timeout) as scratch:
+                with cache.claim(key, start + timeout) as scratch:
                     workspace = Workspace(scratch, start + timeout, sandboxed)
                     job = _job(spec, host, arch, workspace, stock)
                     result = recall(key) or _build(job, key, scratch, link, stock)
-                store.sweep()
+                cache.sweep()
         except TimeoutError:
             why = "the same build was under way elsewhere"
             result = BuildResult(
@@ -117,7 +118,7 @@ def _compile_and_link(job: Job, units: list[Unit], runnable: bool) -> Outcome:
                 unit.retreat(f"a quicker route did not link ({summary(linked)})")
 
 
-@cache
+@functools.cache
 def _own_digest() -> str:
     digest = hashlib.sha256()
     for path in sorted(Path(__file__).parent.rglob("*")):

@@ -12,13 +12,14 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from kbench.build import store
 from kbench.build.cxx.outline import included_files, outline
 from kbench.build.cxx.tokens import Unreadable
 from kbench.build.flags import system_includes
 from kbench.build.machine import NATIVE, Machine, machine
-from kbench.build.workspace import Stopped, Workspace, make_folder, write_file
+from kbench.build.workspace import Stopped, Workspace, write_file
 from kbench.errors import HarnessError
+from kbench.storage import cache
+from kbench.storage.paths import make_folder
 
 TORCH_LIBRARIES = ("c10", "torch_cpu", "torch", "torch_python")
 TORCH_CUDA_LIBRARIES = ("c10_cuda", "torch_cuda")
@@ -56,13 +57,13 @@ class Light:
 
 def light(host: Machine) -> Light | None:
     key = _key(host, "light")
-    return Light(store.entry(key)) if store.used(key) else None
+    return Light(cache.entry(key)) if cache.used(key) else None
 
 
 def full(host: Machine) -> Path | None:
     """All of torch/extension.h, precompiled for -O0."""
     key = _key(host, "full")
-    return store.entry(key) / "full.h" if store.used(key) else None
+    return cache.entry(key) / "full.h" if cache.used(key) else None
 
 
 def warm_up(arch: str | None, sandboxed: bool = True) -> None:
@@ -73,7 +74,7 @@ def warm_up(arch: str | None, sandboxed: bool = True) -> None:
         return
     # With few cores, first finish what every build needs.
     workers = 2 if len(os.sched_getaffinity(0)) > 4 else 1
-    with store.disk_faults(), ThreadPoolExecutor(workers) as pool:
+    with cache.disk_faults(), ThreadPoolExecutor(workers) as pool:
         makers = {"light": _make_light, "full": _make_full}
         for job in [pool.submit(_prepare, host, *maker, sandboxed) for maker in makers.items()]:
             job.result()
@@ -91,14 +92,14 @@ def _prepare(
     host: Machine, kind: str, make: Callable[[Machine, Workspace], None], sandboxed: bool
 ) -> None:
     key, deadline = _key(host, kind), time.monotonic() + _TIME_LIMIT
-    if store.used(key):
+    if cache.used(key):
         return
     try:
-        with store.claim(key, deadline) as scratch:
-            if not store.used(key):
+        with cache.claim(key, deadline) as scratch:
+            if not cache.used(key):
                 workspace = Workspace(scratch, deadline, sandboxed)
                 make(host, workspace)
-                store.publish(workspace.files, key)
+                cache.publish(workspace.files, key)
     except (Stopped, TimeoutError, Unreadable) as error:
         raise HarnessError(f"Precompiling torch's headers failed: {error}") from error
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from kbench.build import store
-from kbench.build.workspace import make_folder
+from kbench.storage import cache
+from kbench.storage.paths import make_folder
 
 _SCHEMA = 1
 _RECORD, _LIBRARY = "result.json", "extension.so"
@@ -26,11 +26,11 @@ class BuildResult:
 
 def recall(key: str) -> BuildResult | None:
     """None if the entry is missing or damaged."""
-    folder = store.entry(key)
+    folder = cache.entry(key)
     try:
         record = json.loads((folder / _RECORD).read_bytes())
         library = folder / _LIBRARY if record["library_size"] else None
-        if record["schema"] != _SCHEMA or not store.used(key):
+        if record["schema"] != _SCHEMA or not cache.used(key):
             return None
         if library and library.stat().st_size != record["library_size"]:
             return None
@@ -49,5 +49,5 @@ def remember(key: str, scratch: Path, result: BuildResult, library: bytes) -> Bu
     )
     if library:
         (folder / _LIBRARY).write_bytes(library)
-    store.publish(folder, key)
-    return replace(result, library=store.entry(key) / _LIBRARY if library else None)
+    cache.publish(folder, key)
+    return replace(result, library=cache.entry(key) / _LIBRARY if library else None)

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from kbench import sandbox
 from kbench.errors import MachineError
+from kbench.storage.paths import make_folder
 
 _LARGEST_READ = 512 << 20
 _LEAST_FREE_SPACE = 256 << 20
@@ -80,14 +81,6 @@ class Workspace:
             os.chown(product, os.geteuid(), -1)
             product.chmod(0o644)
             product.rename(self.files / product.name)
-
-
-def make_folder(folder: Path) -> None:
-    """Readable by the sandbox's user, whatever the umask."""
-    if not folder.is_dir():
-        make_folder(folder.parent)
-        folder.mkdir(exist_ok=True)
-        folder.chmod(0o755)
 
 
 def write_file(path: Path, text: str) -> None:

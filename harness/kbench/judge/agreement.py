@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from statistics import median
 
-from kbench.judge import stats
 from kbench.judge.clocks import Reading
+from kbench.schema import stats
 
 # Cold caches after a context switch make the judge's clock read higher for both sides. What the
 # reference shows of that is granted to the solution, up to this many times the clock's slack.

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 import torch
 
-from kbench.cards import Card
+from kbench.devices.cards import Card
 from kbench.errors import ProblemError
 from kbench.judge import compare, deadline
 from kbench.judge.clocks import CardClock, HostClock
@@ -21,8 +21,8 @@ from kbench.judge.inputs import Inputs, Source
 from kbench.judge.peer import Peer, Raised, TimedOut
 from kbench.judge.reference import Reference
 from kbench.judge.side import Call, Side
-from kbench.problem import Shape
-from kbench.request import Request
+from kbench.schema.problem import Shape
+from kbench.schema.request import Request
 
 T = TypeVar("T")
 _LARGE_BYTES = 1 << 30

@@ -6,12 +6,13 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from kbench import build, text
-from kbench.errors import MachineError
+from kbench import build
+from kbench.errors import MissingBackEnd
 from kbench.judge import headers
 from kbench.judge.failure import Failed, error
-from kbench.request import Options
-from kbench.verdict import Build, Feedback
+from kbench.schema import text
+from kbench.schema.request import Options
+from kbench.schema.verdict import Build, Feedback
 from kbench.wire import Message
 
 MOST_BUILDS = 32
@@ -86,7 +87,7 @@ class Builds:
 
     def _start(self, spec: build.BuildSpec) -> Future[build.BuildResult]:
         if spec.needs_cuda and not self.arch and self._options.mode != "compile":
-            raise MachineError(
+            raise MissingBackEnd(
                 f"The extension '{text.printable(spec.name)}' needs a GPU, but it was run "
                 "on the CPU. Run it on a machine with a CUDA card, or use --compile-only."
             )

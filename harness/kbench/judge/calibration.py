@@ -10,13 +10,13 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from kbench import store
 from kbench.errors import MachineError
 from kbench.judge import compare
 from kbench.judge.compare import Errors, Limit
 from kbench.judge.inputs import Inputs
 from kbench.judge.reference import Reference
-from kbench.paths import cache_dir
+from kbench.storage import store
+from kbench.storage.paths import cache_dir
 
 FEW = 256  # With fewer elements, one draw says little about an output's usual error or size.
 RARE = 0.01  # At most this share of an output's elements can be excused as unstable.

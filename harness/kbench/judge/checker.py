@@ -13,7 +13,7 @@ from kbench.judge import calibration, compare, limits
 from kbench.judge.bench import Bench, Trial
 from kbench.judge.calibration import FEW, RARE
 from kbench.judge.compare import Errors, Limit
-from kbench.verdict import OutputErrors
+from kbench.schema.verdict import OutputErrors
 
 _ILL_CONDITIONED = 0.02  # A wider case is dropped if the reference's own error is above this.
 _MEANINGLESS = 0.1  # With an error above this, the reference cannot serve as one.

@@ -14,8 +14,8 @@ from kbench.judge.failure import Failed, note
 from kbench.judge.inputs import Inputs
 from kbench.judge.peer import Raised
 from kbench.judge.side import Call
-from kbench.problem import Shape
-from kbench.verdict import Case, OutputErrors, Verdict
+from kbench.schema.problem import Shape
+from kbench.schema.verdict import Case, OutputErrors, Verdict
 
 _STOCK_DRAWS = {"kbench": 2, "kernelbench": 5}  # The second meets the memory that the first freed.
 _MOST_TRIED_ALONE = 8

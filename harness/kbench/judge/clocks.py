@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from kbench.device import Region, cuda, driver
-from kbench.judge import stats
+from kbench.schema import stats
 
 _GO_CYCLES = 400_000  # About 200 µs, for the word to reach the runner.
 _COPY_CYCLES = 150_000  # For the judge to queue the copy of one input.

@@ -9,7 +9,7 @@ from kbench.judge.bench import Bench, Trial
 from kbench.judge.checker import Output
 from kbench.judge.failure import error
 from kbench.judge.patterns import Evidence, Pattern
-from kbench.verdict import Feedback
+from kbench.schema.verdict import Feedback
 
 _PLAIN_TYPES = ("Tensor", "Parameter")
 

@@ -4,8 +4,8 @@ import re
 
 import torch
 
-from kbench import source
-from kbench.judge import audit, faults, figures, outcome, ownership, stats, timing
+from kbench.formats import replies
+from kbench.judge import audit, faults, figures, outcome, ownership, timing
 from kbench.judge.bench import Bench
 from kbench.judge.builds import Builds
 from kbench.judge.checks import Checks
@@ -14,7 +14,8 @@ from kbench.judge.jit_store import JitStore
 from kbench.judge.peer import Raised, RunnerFault
 from kbench.judge.session import Session, versions
 from kbench.judge.timing import Measurement
-from kbench.verdict import Precision, Status, Verdict
+from kbench.schema import stats
+from kbench.schema.verdict import Precision, Status, Verdict
 
 _MOST_KERNELS = 50
 
@@ -90,8 +91,8 @@ def open_bench(session: Session) -> Bench:
 
 def _extract(submitted: str) -> str:
     try:
-        return source.extract(submitted)
-    except source.BadSource as bad:
+        return replies.extract(submitted)
+    except replies.BadSource as bad:
         status: Status = "rejected" if bad.code == "source_too_large" else "invalid"
         raise Failed(status, error(bad.code, bad.message, bad.hint, bad.line)) from None
 

@@ -1,7 +1,7 @@
 """How an evaluation ends early."""
 
-from kbench import text
-from kbench.verdict import Feedback, Status
+from kbench.schema import text
+from kbench.schema.verdict import Feedback, Status
 
 
 class Failed(Exception):

@@ -4,7 +4,7 @@ import importlib.util
 import re
 import signal
 
-from kbench.errors import MachineError
+from kbench.errors import MissingBackEnd
 from kbench.judge.failure import Failed, error
 from kbench.judge.peer import BrokeProtocol, Died, Raised, RunnerFault
 from kbench.model.setup import SOLUTION_FILE
@@ -69,13 +69,13 @@ def _raised(fault: Raised, device: str) -> Failed:
     words = re.split(r"\n(?:Search for `|CUDA kernel errors might|For debugging)", str(fault))[0]
     line = fault.lines[-1] if fault.lines else None
     if device == "cpu" and needs_a_card(fault):
-        raise MachineError(
+        raise MissingBackEnd(
             f"This solution needs a GPU, but it was run on the CPU ({words[:200]!r}). "
             "Run it on a machine with a CUDA card, or use --compile-only."
         )
     absent = re.match(r"ModuleNotFoundError: No module named '(\w+)'", words)
     if absent and absent[1] in _BACK_ENDS and not _installed(absent[1]):
-        raise MachineError(f"This solution needs the package {absent[1]}, which is not installed.")
+        raise MissingBackEnd(f"This solution needs {absent[1]}, which is not installed.")
     if any(_JIT_ERRORS.match(kind) for kind in fault.types):
         return Failed("compile_error", error("compile_error", words, "Fix the kernel.", line))
     hints = (hint for pattern, hint in _ADVICE.items() if re.search(pattern, words))

@@ -2,12 +2,13 @@
 
 from statistics import median
 
-from kbench.judge import agreement, floor, stats
+from kbench.judge import agreement, floor
 from kbench.judge.agreement import Pair
 from kbench.judge.bench import Bench
 from kbench.judge.failure import note, warning
 from kbench.judge.timing import LEAST_CALLS, Measurement, time_alone
-from kbench.verdict import Feedback, Timing
+from kbench.schema import stats
+from kbench.schema.verdict import Feedback, Timing
 
 
 def conclude(bench: Bench, m: Measurement) -> tuple[Timing, list[Feedback], str | None]:

@@ -4,7 +4,7 @@ import torch
 
 from kbench.device import driver
 from kbench.judge.bench import Bench
-from kbench.problem import Shape
+from kbench.schema.problem import Shape
 
 # Dense 16-bit operations per multiprocessor and cycle, by compute capability.
 _PEAK = {

@@ -4,10 +4,10 @@ import subprocess
 import sys
 import time
 
-from kbench import launcher
 from kbench.build import prelude
 from kbench.build.machine import machine
-from kbench.paths import PACKAGE
+from kbench.client import launcher
+from kbench.storage.paths import PACKAGE
 
 _POLL_S = 0.1
 

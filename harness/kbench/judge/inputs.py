@@ -13,7 +13,7 @@ from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 from kbench.errors import ProblemError
 from kbench.judge.compare import identical
 from kbench.model import setup
-from kbench.problem import Shape
+from kbench.schema.problem import Shape
 
 _VARIATION = 0.05
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 
 from kbench.judge.side import Side
-from kbench.paths import cache_dir
+from kbench.storage.paths import cache_dir
 
 _LARGEST_BYTES = 64 << 20
 _TOTAL_BYTES = 1 << 30

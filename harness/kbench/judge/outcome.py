@@ -2,14 +2,14 @@
 
 import torch
 
-from kbench import text
 from kbench.errors import HarnessError, KbenchError, MachineError, ProblemError
 from kbench.judge import faults
 from kbench.judge.bench import is_out_of_memory
 from kbench.judge.failure import Failed, error, note
 from kbench.judge.peer import Died, Raised, RunnerFault
 from kbench.judge.session import Session
-from kbench.verdict import Verdict
+from kbench.schema import text
+from kbench.schema.verdict import Verdict
 
 _HOARD = 0.25  # A share of the card's memory.
 

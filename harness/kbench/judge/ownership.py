@@ -5,9 +5,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from kbench import text
 from kbench.judge.failure import warning
-from kbench.verdict import Feedback, Kernel
+from kbench.schema import text
+from kbench.schema.verdict import Feedback, Kernel
 
 # Low enough for a fused epilogue after a library's convolution, and too high for a token kernel.
 LEAST_SHARE = 0.05

@@ -18,7 +18,7 @@ from kbench.judge.builds import Builds
 from kbench.judge.checks import Checks
 from kbench.judge.peer import RunnerFault
 from kbench.judge.session import Serve, Session
-from kbench.request import Request
+from kbench.schema.request import Request
 from kbench.wire import Channel, Closed, Message
 
 

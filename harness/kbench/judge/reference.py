@@ -17,7 +17,7 @@ from kbench.model import setup
 from kbench.model.outputs import as_tensor, flatten
 from kbench.model.watch import sample
 from kbench.model.weights import Draft, Weight, named_tensors
-from kbench.problem import Problem
+from kbench.schema.problem import Problem
 from kbench.wire import Message
 
 _BIAS_SIZE = 0.1

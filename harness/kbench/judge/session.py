@@ -16,14 +16,16 @@ from typing import Protocol
 import torch
 
 import kbench
-from kbench import build, cards, sandbox, text
-from kbench.cards import Card, Lock
+from kbench import build, sandbox
+from kbench.devices import cards
+from kbench.devices.cards import Card, Lock
 from kbench.errors import MachineError
 from kbench.judge.builds import Builds
 from kbench.judge.deadline import REFERENCE_LIMIT_S
 from kbench.judge.peer import Peer
-from kbench.request import Options, Request
-from kbench.verdict import Identity, Machine, Precision, Stage, Verdict
+from kbench.schema import text
+from kbench.schema.request import Options, Request
+from kbench.schema.verdict import Identity, Machine, Precision, Stage, Verdict
 from kbench.wire import Message
 
 _LOG_CHARACTERS = 32000

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from statistics import median
 
 from kbench.device import Layout
-from kbench.judge import stats
 from kbench.judge.agreement import Empty, Samples
 from kbench.judge.bench import Bench
 from kbench.judge.checks import Checks, Plan
@@ -15,8 +14,9 @@ from kbench.judge.clocks import Reading
 from kbench.judge.failure import note
 from kbench.judge.peer import Raised
 from kbench.judge.side import Call
-from kbench.problem import Shape
-from kbench.verdict import Feedback, Timing
+from kbench.schema import stats
+from kbench.schema.problem import Shape
+from kbench.schema.verdict import Feedback, Timing
 
 LEAST_CALLS = 20
 _FEWEST_CALLS = 6  # When calls are so slow that more would end in a timeout.

@@ -10,11 +10,11 @@ from dataclasses import asdict
 from pathlib import Path
 
 from kbench.errors import HarnessError
-from kbench.paths import PACKAGE
 from kbench.sandbox import linux
 from kbench.sandbox.host import available_guards
 from kbench.sandbox.keeper import Finished, spawn
 from kbench.sandbox.policy import Policy
+from kbench.storage.paths import PACKAGE
 
 _LAUNCHER = (
     f"import sys; sys.path.append({str(PACKAGE.parent)!r}); "

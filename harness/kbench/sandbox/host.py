@@ -6,9 +6,9 @@ import os
 import sys
 from collections.abc import Callable
 
-from kbench.paths import PACKAGE, cache_dir
 from kbench.sandbox import confine, landlock, linux, namespaces, seccomp
 from kbench.sandbox.policy import Policy
+from kbench.storage.paths import PACKAGE, cache_dir
 
 
 @functools.cache

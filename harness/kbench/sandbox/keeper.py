@@ -15,9 +15,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from kbench.errors import HarnessError
-from kbench.paths import runtime_dir
 from kbench.sandbox import confine, linux, namespaces, usage
 from kbench.sandbox.policy import Policy
+from kbench.storage.paths import runtime_dir
 
 _KEPT_OUTPUT = 128 << 10  # Of the start, and again of the end.
 _WATCH_INTERVAL_S = 0.1

@@ -6,7 +6,7 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kbench.paths import INHERITED, PACKAGE, bundled, cache_dir
+from kbench.storage.paths import INHERITED, PACKAGE, bundled, cache_dir
 
 GIB = 1 << 30
 

@@ -1,0 +1,1 @@
+"""From text and files to the types of `kbench.schema`."""

@@ -1,0 +1,118 @@
+"""Find a problem by its name or path, or from the solution that answers it."""
+
+import ast
+import difflib
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from kbench.errors import UsageError
+from kbench.formats import datasets, replies
+from kbench.schema.problem import Problem
+from kbench.storage.paths import bundled
+
+_COMMENT = re.compile(r"^[ \t]*#[ \t]*problem:[ \t]*(\S[^\n]*)", re.M | re.I)
+KERNELBENCH_FILE = re.compile(r"level_(\d{1,9})_problem_(\d{1,9})_sample_\d+", re.A)
+_MOST_LISTED = 12
+
+
+def registered() -> dict[str, Path]:
+    """The bundled problems, and those under ./problems, by name."""
+    found: dict[str, Path] = {}
+    for folder in (bundled("problems"), Path("problems").absolute()):
+        found |= {path.stem: path for path in sorted(folder.glob("[!_]*.py"))}
+        found |= {path.parent.name: path.parent for path in sorted(folder.glob("*/model.py"))}
+    return found
+
+
+def names() -> list[str]:
+    """All that `by_name` finds: the registered problems, then the data sets'."""
+    return list(dict.fromkeys([*registered(), *datasets.entries()]))
+
+
+def load(problem: str | Path) -> Problem:
+    """The problem with this name, or at this path."""
+    if isinstance(problem, Path) or (problem not in registered() and _exists(problem)):
+        return Problem.from_path(problem)
+    return by_name(problem)
+
+
+def by_name(name: str) -> Problem:
+    """A known problem. Safe for names from strangers: it never reads `name` as a path."""
+    if path := registered().get(name):
+        return Problem.from_path(path)
+    entries = datasets.entries()
+    if entry := entries.get(datasets.canonical(name)):
+        return entry.load()
+    raise UsageError(f"There is no problem {name[:200]!r}. {_advice(name, list(entries))}")
+
+
+def named_by(path: Path, known: Collection[str]) -> str | None:
+    """The problem that a solution's file name or folders give."""
+    if named := KERNELBENCH_FILE.search(path.name):
+        return datasets.canonical(f"level{named[1]}/{named[2]}")
+    for folder in path.absolute().parents[1::-1]:  # PROBLEM/NAME/solution.py, or PROBLEM/NAME.py
+        if datasets.numbers(both := f"{folder.parent.name}/{folder.name}"):
+            return datasets.canonical(both)
+        if folder.name in known:
+            return folder.name
+    return None
+
+
+def infer(text: str, path: Path | None = None) -> Problem:
+    """The problem that a solution answers. A solution may name a problem, but never a path."""
+    comment = _COMMENT.search(text)
+    if path is not None and (placed := named_by(path, known := names())):
+        # Generated code is full of remarks such as "# Problem: a fused softmax".
+        meant = comment and datasets.canonical(comment[1].strip()) in known
+        if not meant or KERNELBENCH_FILE.search(path.name):
+            return by_name(placed)
+    if comment:
+        return by_name(comment[1].strip())
+    try:
+        signature = _forward_arguments(ast.parse(replies.extract(text)), "ModelNew")
+    except replies.BadSource as error:
+        raise UsageError(f"{error.message} So its problem is unknown: pass --problem.") from None
+    problems = [Problem.from_path(known) for known in registered().values()]
+    fits = [
+        p for p in problems if signature and _forward_arguments(p.parse(), "Model") == signature
+    ]
+    if len(fits) == 1:
+        return fits[0]
+    doubt = f"it fits {' and '.join(p.name for p in fits)}" if fits else "it fits no known problem"
+    raise UsageError(
+        f"Cannot tell the problem from forward({', '.join(signature)}): {doubt}. "
+        "Pass --problem, or add a line `# problem: NAME`."
+    )
+
+
+def _advice(name: str, in_datasets: list[str]) -> str:
+    if wanted := datasets.numbers(name):
+        level = [known for known in in_datasets if known.startswith(f"level{wanted[0]}/")]
+        if level:
+            return f"The data set has {len(level)} of that level, from {level[0]} to {level[-1]}."
+        return (
+            f"Pass --dataset, or set {datasets.VARIABLE}, to a KernelBench checkout or to the "
+            f"data set's file for level {wanted[0]}."
+        )
+    known = [*registered(), *in_datasets]
+    if close := difflib.get_close_matches(name[:100], known, n=1):
+        return f"Did you mean {close[0]}?"
+    more = f" and {len(known) - _MOST_LISTED} more" if len(known) > _MOST_LISTED else ""
+    return f"Known problems: {', '.join(known[:_MOST_LISTED])}{more}."
+
+
+def _exists(path: str) -> bool:
+    try:
+        return bool(path) and Path(path).exists()
+    except OSError:
+        return False
+
+
+def _forward_arguments(tree: ast.AST, class_name: str) -> list[str]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ClassDef) and node.name == class_name:
+            for member in node.body:
+                if isinstance(member, ast.FunctionDef) and member.name == "forward":
+                    return [argument.arg for argument in member.args.args[1:]]
+    return []

@@ -1,0 +1,33 @@
+"""A problem on disk: a KernelBench file, or a folder with `model.py` and `problem.toml`."""
+
+import tomllib
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from kbench.errors import ProblemError
+from kbench.formats import files
+from kbench.schema.problem import Problem, Spec, describe
+
+
+def read_problem(path: Path, name: str | None = None) -> Problem:
+    file = path / "model.py" if path.is_dir() else path
+    in_folder, toml = file.name == "model.py", file.with_name("problem.toml")
+    mistakes = file.with_name("mistakes.py")
+    problem = Problem(
+        name=name or (file.parent.name if in_folder else file.stem),
+        source=files.read(file, "problem"),
+        spec=_read_spec(toml) if in_folder and toml.exists() else None,
+        mistakes=files.read(mistakes, "problem") if in_folder and mistakes.exists() else "",
+    )
+    problem.parse()
+    return problem
+
+
+def _read_spec(path: Path) -> Spec:
+    try:
+        return Spec.model_validate(tomllib.loads(files.read(path, "problem")))
+    except tomllib.TOMLDecodeError as error:
+        raise ProblemError(f"{path} is not TOML: {error}.") from None
+    except ValidationError as error:
+        raise ProblemError(f"{path} is faulty: {describe(error)}.") from None

@@ -1,0 +1,62 @@
+"""One agent on a set of problems."""
+
+import fnmatch
+import threading
+from collections.abc import Iterator
+from queue import Empty, SimpleQueue
+
+from kbench.errors import KbenchError, UsageError
+from kbench.formats import catalog
+from kbench.frontends.agent.endpoint import EndpointError, TooLong
+from kbench.frontends.agent.loop import Agent
+from kbench.frontends.agent.trajectory import Trajectory
+from kbench.schema.problem import Problem
+
+
+def select(words: list[str]) -> list[Problem]:
+    """The problems with these names or paths, or whose names fit these patterns."""
+    found: dict[str, Problem] = {}
+    for word in words:
+        if "*" not in word:
+            problems = [catalog.load(word)]
+        elif not (problems := [*map(catalog.by_name, fnmatch.filter(catalog.names(), word))]):
+            raise UsageError(f"No problem's name fits {word!r}. `kbench problems` lists them.")
+        for problem in problems:
+            if found.setdefault(problem.name, problem) != problem:
+                raise UsageError(f"Two different problems are named {problem.name}.")
+    return list(found.values())
+
+
+def solve_all(
+    agent: Agent, problems: list[Problem], jobs: int
+) -> Iterator[tuple[Problem, Trajectory | KbenchError]]:
+    """Each problem's ending, as it comes. One's fault spares the rest; the endpoint's raises."""
+    waiting: SimpleQueue[Problem] = SimpleQueue()
+    ended: SimpleQueue[tuple[Problem, Trajectory | Exception]] = SimpleQueue()
+    for problem in problems:
+        waiting.put(problem)
+
+    def work() -> None:
+        while not agent.cancel.is_set():
+            try:
+                problem = waiting.get_nowait()
+            except Empty:
+                return
+            try:
+                ended.put((problem, agent.solve(problem)))
+            except Exception as error:
+                ended.put((problem, error))
+
+    # Not a pool: at exit that would wait for a model's reply, and all else is already on disk.
+    for _ in range(min(jobs, len(problems))):
+        threading.Thread(target=work, daemon=True).start()
+    try:
+        for _ in problems:
+            problem, ending = ended.get()
+            if not isinstance(ending, Trajectory | KbenchError) or (
+                isinstance(ending, EndpointError) and not isinstance(ending, TooLong)
+            ):
+                raise ending
+            yield problem, ending
+    finally:
+        agent.cancel.set()

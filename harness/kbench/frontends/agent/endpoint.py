@@ -1,0 +1,126 @@
+"""A model behind an OpenAI-compatible endpoint. Only this file knows the key."""
+
+import json
+import random
+import re
+import threading
+import time
+from typing import Any
+
+import openai
+
+from kbench.errors import Cancelled, MachineError, UsageError
+from kbench.frontends.agent import completion
+from kbench.frontends.agent.trajectory import Turn
+from kbench.schema import text
+
+_TRIES = 8  # With the delays below, about two minutes of a rate limit.
+_TRIES_UNREACHED = 2  # An endpoint that has never answered is more likely a wrong URL.
+_FIRST_DELAY_S, _LONGEST_DELAY_S = 1.0, 60.0
+_REPLY_LIMIT_S = 1800
+_SHORTEST_SECRET = 8  # Local servers take keys such as "EMPTY", which code may well contain.
+_TOO_LONG = re.compile(r"context[ _](length|size|window)|prompt is too long|max_model_len", re.I)
+_NO_TOOLS = re.compile(r"\btools?\b|tool[ _-](choice|call|use)", re.I)
+
+
+class EndpointError(MachineError):
+    """The endpoint cannot be used, for any problem."""
+
+
+class TooLong(EndpointError):
+    """The conversation does not fit the model."""
+
+
+class NoTools(EndpointError):
+    """The endpoint refuses a request with tools."""
+
+
+class OutOfTime(Exception):
+    pass
+
+
+class Endpoint:
+    def __init__(
+        self, base_url: str, model: str, key: str = "", temperature: float | None = None
+    ) -> None:
+        if not re.match(r"https?://[^/\s]\S*\Z", base_url):
+            raise UsageError("--base-url must be a URL, such as http://127.0.0.1:8000/v1.")
+        if not (key.isascii() and key.isprintable()):
+            raise UsageError("The API key must be printable ASCII.")
+        self.model, self._key, self._reached = model, key, False
+        self._sampling = {} if temperature is None else {"temperature": temperature}
+        self._limit_name = "max_tokens"
+        try:
+            # The client's own retries know nothing of the time budget.
+            self._client = openai.OpenAI(base_url=base_url, api_key=key or "none", max_retries=0)
+        except Exception as error:  # Its HTTP library's, which changes between versions.
+            raise UsageError(f"--base-url is not a URL: {error}.") from None
+
+    def ask(
+        self,
+        number: int,
+        messages: list[dict[str, Any]],
+        tools: list[dict[str, Any]],
+        *,
+        most_tokens: int,
+        deadline: float,
+        cancel: threading.Event,
+    ) -> Turn:
+        """The model's next turn. `deadline` is by `time.monotonic`."""
+        body: dict[str, Any] = {"model": self.model, "messages": messages, **self._sampling}
+        body |= {"tools": tools} if tools else {}
+        tries = 0
+        while (left := deadline - time.monotonic()) > 0:
+            limit_name, tries = self._limit_name, tries + 1
+            limit: dict[str, Any] = {limit_name: most_tokens}
+            delay = min(_FIRST_DELAY_S * 2 ** (tries - 1), _LONGEST_DELAY_S)
+            try:
+                response = self._client.chat.completions.with_raw_response.create(
+                    **body, **limit, timeout=min(left, _REPLY_LIMIT_S)
+                )
+                self._reached = True
+                return completion.parse(self._hide(response.text), number, len(json.dumps(body)))
+            except completion.NotACompletion as error:
+                trouble = f"its reply is not a chat completion: {error}"
+            except openai.APIConnectionError as error:
+                trouble = self._hide(f"it cannot be reached: {error.__cause__ or error}")
+            except openai.APIStatusError as error:
+                self._reached = True
+                said = text.shorten(self._hide(error.response.text), 600)
+                trouble = f"HTTP {error.status_code}: {said}"
+                if limit_name == "max_tokens" and _wants_other_limit(said):
+                    self._limit_name = "max_completion_tokens"
+                    continue
+                _raise_if_final(error.status_code, trouble, with_tools=bool(tools))
+                delay = _retry_after(error.response.headers.get("retry-after")) or delay
+            if time.monotonic() >= deadline:
+                break
+            if tries >= (_TRIES if self._reached else _TRIES_UNREACHED):
+                raise EndpointError(f"The model's endpoint failed {tries} times; {trouble}")
+            if cancel.wait(min(delay * random.uniform(1, 1.25), deadline - time.monotonic())):
+                raise Cancelled("The agent was stopped.")
+        raise OutOfTime
+
+    def _hide(self, said: str) -> str:
+        """Endpoints quote the key in their errors."""
+        return said.replace(self._key, "[key]") if len(self._key) >= _SHORTEST_SECRET else said
+
+
+def _wants_other_limit(said: str) -> bool:
+    return "max_completion_tokens" in said and "support" in said
+
+
+def _raise_if_final(status: int, trouble: str, *, with_tools: bool) -> None:
+    message = f"The model's endpoint refused the request with {trouble}"
+    if status != 429 and (status == 413 or _TOO_LONG.search(trouble)):
+        raise TooLong(message)
+    if status in (400, 404, 422) and with_tools and _NO_TOOLS.search(trouble):
+        raise NoTools(message)
+    if status in (401, 403):
+        raise EndpointError(f"{message}\nSet OPENAI_API_KEY, or name its variable with --key-env.")
+    if (status < 500 and status not in (408, 409, 429)) or "insufficient_quota" in trouble:
+        raise EndpointError(message)
+
+
+def _retry_after(header: str | None) -> float | None:
+    return float(header) if header and re.fullmatch(r"[0-9]{1,3}(\.[0-9]+)?", header) else None

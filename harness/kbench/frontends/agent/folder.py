@@ -1,0 +1,68 @@
+"""One problem's place in a run folder: its trajectory, and its one stored run."""
+
+import contextlib
+import fcntl
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from kbench.errors import MachineError, UsageError
+from kbench.frontends.agent import trajectory as trajectories
+from kbench.frontends.agent.trajectory import TRAJECTORY, Outcome, Trajectory
+from kbench.frontends.batch.folder import VERDICTS
+from kbench.schema.verdict import Verdict
+from kbench.storage import store
+
+TRAJECTORIES = "trajectories"
+
+
+class Folder:
+    def __init__(self, run: Path, problem: str) -> None:
+        self.path = run / TRAJECTORIES / problem
+        self._verdicts, self._staged = run / VERDICTS, self.path / ".staged"
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        with self._writing():
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._verdicts.mkdir(exist_ok=True)
+            lock = (self.path / ".lock").open("w")
+        with lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UsageError(f"Another agent is working in {self.path}.") from None
+            yield
+
+    def load(self) -> Trajectory | None:
+        if not (self.path / TRAJECTORY).exists():
+            return None
+        trajectory = trajectories.load(self.path)
+        self._settle(trajectory)
+        return trajectory
+
+    def save(self, trajectory: Trajectory) -> None:
+        store.write_atomically(self.path / TRAJECTORY, trajectory.model_dump_json(indent=1))
+
+    def keep(self, trajectory: Trajectory, verdict: Verdict, source: str) -> None:
+        """Replace the stored run. After a kill at any step, `load` restores the one on record."""
+        store.save(verdict, source, self._staged)
+        if trajectory.kept:
+            with self._writing(), contextlib.suppress(FileNotFoundError):
+                (self._verdicts / trajectory.kept.id).rename(self._staged / trajectory.kept.id)
+        trajectory.kept = Outcome.of(verdict)
+        self.save(trajectory)
+        self._settle(trajectory)
+
+    def _settle(self, trajectory: Trajectory) -> None:
+        if trajectory.kept and (staged := self._staged / trajectory.kept.id).exists():
+            with self._writing():
+                staged.rename(self._verdicts / staged.name)
+        shutil.rmtree(self._staged, ignore_errors=True)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise MachineError(f"Cannot write {error.filename}: {error.strerror}.") from None

@@ -1,0 +1,182 @@
+"""The story of a batch: see what is judged already, judge the rest, write the results."""
+
+import contextlib
+import hashlib
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass, field
+
+from kbench.errors import HarnessError, KbenchError, UsageError
+from kbench.frontends.batch import exports, samples
+from kbench.frontends.batch.folder import Listed, Manifest, RunFolder, Settings
+from kbench.frontends.batch.pool import Pool
+from kbench.frontends.batch.sources import Job, Skipped
+from kbench.schema.request import Options, Request
+from kbench.schema.verdict import Verdict
+from kbench.storage import store
+
+MOST_TRIES = 3  # When a judge or its node is lost, which says nothing about the solution.
+_POLL_S = 0.2
+
+
+@dataclass
+class Tally:
+    total: int
+    kept: int = 0
+    """Verdicts of an earlier call that still hold."""
+    statuses: Counter[str] = field(default_factory=Counter)
+    """Of this call's verdicts."""
+    skipped: list[Skipped] = field(default_factory=list)
+    retries: int = 0
+    """Evaluations begun again because their judge or node was lost."""
+    seconds: float = 0.0
+
+    @property
+    def done(self) -> int:
+        return self.kept + self.statuses.total() + len(self.skipped)
+
+    @property
+    def per_minute(self) -> float:
+        return 60 * self.statuses.total() / self.seconds if self.seconds else 0.0
+
+
+Watcher = Callable[[Tally, Verdict | Skipped | None], None]
+
+
+def run(
+    found: Sequence[Job | Skipped],
+    folder: RunFolder,
+    options: Options,
+    pool: Pool,
+    *,
+    again: bool = False,
+    watch: Watcher = lambda tally, outcome: None,
+) -> Tally:
+    """Give each solution one verdict. `again` sets all the folder's verdicts aside first."""
+    began, tally = time.monotonic(), Tally(len(found))
+    with folder.owned():
+        if again:
+            for stored in store.find(folder.verdicts):
+                folder.supersede(stored)
+        earlier = samples.load(folder)
+        manifest = _open(earlier, found, options, pool)
+        listed = {(entry.problem, entry.name): entry for entry in manifest.solutions}
+        waiting = _without_verdict(earlier, found)
+        tally.kept = len(found) - len(waiting)
+        watch(tally, None)
+        try:
+            for outcome, source in _judge(waiting, options, pool, tally):
+                if isinstance(outcome, Skipped):
+                    tally.skipped.append(outcome)
+                    listed[outcome.problem, outcome.name].fault = str(outcome.error)
+                else:
+                    store.save(outcome, source, folder.verdicts)
+                    tally.statuses[outcome.status] += 1
+                tally.seconds = time.monotonic() - began
+                watch(tally, outcome)
+        except BaseException:
+            with contextlib.suppress(KbenchError):  # The first fault is the one to report.
+                _close(folder, manifest)
+            raise
+        _close(folder, manifest)
+    return tally
+
+
+def _open(
+    earlier: samples.Run, found: Sequence[Job | Skipped], options: Options, pool: Pool
+) -> Manifest:
+    settings = Settings.model_validate(options.model_dump() | {"device": pool.device})
+    folder = earlier.folder
+    if earlier.samples:
+        _require_same(earlier.manifest.settings, earlier.samples[0], settings, folder)
+    keys = [(sample.problem, sample.name) for sample in earlier.samples] + [*map(_key, found)]
+    # Earlier solutions keep their places, and with them their sample ids.
+    places = {(e.problem, e.name): place for place, e in enumerate(earlier.manifest.solutions)}
+    keys = sorted(dict.fromkeys(keys), key=lambda key: places.get(key, len(places)))
+    manifest = Manifest(
+        settings=settings,
+        solutions=[Listed(problem=problem, name=name) for problem, name in keys],
+        levels=earlier.manifest.levels | samples.levels_of({problem for problem, _ in keys}),
+    )
+    folder.write(manifest)
+    return manifest
+
+
+def _require_same(
+    before: Settings | None, sample: samples.Sample, now: Settings, folder: RunFolder
+) -> None:
+    old = before.model_dump() if before else {"mode": sample.mode, "rules": sample.rules}
+    changes = [f"{k} {v}, not {getattr(now, k)}" for k, v in old.items() if v != getattr(now, k)]
+    if changes:
+        raise UsageError(
+            f"{folder.path} was judged with {'; '.join(changes)}. Repeat those options, "
+            "pass --out for another folder, or pass --again to judge everything anew."
+        )
+
+
+def _without_verdict(run: samples.Run, found: Sequence[Job | Skipped]) -> list[Job | Skipped]:
+    """A verdict holds while its solution and its problem are unchanged."""
+    jobs = {_key(job): job for job in found if isinstance(job, Job)}
+    folder, held = run.folder, set()
+    for stored in run.damaged:
+        folder.supersede(stored)
+    for sample in run.samples:
+        key = (sample.problem, sample.name)
+        if key in jobs and (key in held or _outdated(sample, jobs[key])):
+            folder.supersede(sample.path)
+        else:
+            held.add(key)
+    return [item for item in found if isinstance(item, Skipped) or _key(item) not in held]
+
+
+def _outdated(sample: samples.Sample, job: Job) -> bool:
+    try:
+        now = (job.problem.sha256, hashlib.sha256(job.read().encode()).hexdigest())
+    except UsageError:
+        return True
+    return now != sample.hashes
+
+
+def _judge(
+    waiting: Sequence[Job | Skipped], options: Options, pool: Pool, tally: Tally
+) -> Iterator[tuple[Verdict | Skipped, str]]:
+    """Each outcome as it comes, with the source that was judged."""
+    yield from ((item, "") for item in waiting if isinstance(item, Skipped))
+    queue = deque((job, 1) for job in waiting if isinstance(job, Job))
+    running: dict[Future[Verdict], tuple[Job, int, str]] = {}
+    while queue or running:
+        while queue and pool.has_room():
+            job, tries = queue.popleft()
+            try:
+                source = job.read()
+            except UsageError as error:
+                yield Skipped(job.name, job.problem.name, error), ""
+                continue
+            request = Request(source=source, problem=job.problem, name=job.name, options=options)
+            running[pool.submit(request)] = (job, tries, source)
+        if queue and not running:
+            time.sleep(_POLL_S)
+        for future in wait(running, _POLL_S, FIRST_COMPLETED).done:
+            job, tries, source = running.pop(future)
+            fault = future.exception()
+            if fault is None:
+                yield future.result(), source
+                continue
+            if not isinstance(fault, KbenchError):
+                fault = HarnessError(f"kbench failed: {fault!r}")
+            if isinstance(fault, HarnessError) and tries < MOST_TRIES:
+                queue.append((job, tries + 1))
+                tally.retries += 1
+            else:
+                yield Skipped(job.name, job.problem.name, fault), ""
+
+
+def _close(folder: RunFolder, manifest: Manifest) -> None:
+    folder.write(manifest)
+    exports.write(samples.load(folder))
+
+
+def _key(item: Job | Skipped) -> tuple[str, str]:
+    return (item.problem.name if isinstance(item, Job) else item.problem, item.name)

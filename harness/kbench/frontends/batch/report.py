@@ -1,0 +1,204 @@
+"""The figures of a run."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from statistics import fmean
+from typing import Literal
+
+from kbench.errors import UsageError
+from kbench.frontends.batch import changes, exports, metrics
+from kbench.frontends.batch.changes import Comparison
+from kbench.frontends.batch.exports import Problems
+from kbench.frontends.batch.folder import VERDICTS, Listed
+from kbench.frontends.batch.samples import PUBLISHED_SIZES, Run, Sample
+from kbench.schema.verdict import Record, Status
+
+
+class Figures(Record):
+    correct: int
+    """Problems whose sample 0 counts."""
+    fast_p: dict[str, float] | None
+    """By threshold, over sample 0 of every problem. Null if the run was not timed."""
+    geometric_mean: float | None
+    pass_at_k: dict[str, float]
+    """By k, over all samples of the answered problems."""
+
+
+class Level(Record):
+    level: str
+    problems: int
+    """What `fast_p` divides by."""
+    answered: int
+    """Problems with a verdict."""
+    samples: int
+    ranked: Figures | None
+    """Counting only ranked answers. Null if the run was not timed."""
+    all_correct: Figures
+    """Counting every correct answer, as KernelBench does, even one that is all PyTorch."""
+
+
+class Failure(Record):
+    level: str
+    status: Status
+    cause: str
+    count: int
+    example: str
+    message: str
+
+
+class Solution(Record):
+    level: str
+    problem: str
+    sample: int
+    solution: str
+    status: Status
+    speedup: float | None
+    ranked: bool
+    summary: str
+    id: str
+
+
+class Report(Record):
+    schema_version: Literal[1] = 1
+    run: str
+    rules: list[str]
+    cards: list[str]
+    levels: list[Level]
+    failures: list[Failure]
+    not_judged: list[Listed]
+    warnings: list[str]
+    comparison: Comparison | None
+    solutions: list[Solution]
+
+
+def build(
+    run: Run, *, level: int | None = None, answered_only: bool = False, against: Path | None = None
+) -> Report:
+    levels = run.by_level()
+    if not run.samples:
+        causes = [*run.damaged.values(), *(listed.fault for listed in run.not_judged)]
+        advice = next(filter(None, causes), "Judge solutions with `kbench eval`.")
+        raise UsageError(f"There is no verdict under {run.folder.path / VERDICTS}. {advice}")
+    if level is not None:
+        if f"level{level}" not in levels:
+            raise UsageError(f"The run has no level {level}. It has: {', '.join(levels)}.")
+        levels = {f"level{level}": levels[f"level{level}"]}
+    comparison = _comparison(run, levels, against)
+    chosen = [s for problems in levels.values() for samples in problems.values() for s in samples]
+    return Report(
+        run=str(run.folder.path),
+        rules=sorted({sample.rules for sample in chosen}),
+        cards=sorted({sample.card for sample in chosen}),
+        levels=[
+            _level(name, problems, _divisor(run, name, problems, answered_only))
+            for name, problems in levels.items()
+        ],
+        failures=_failures(chosen),
+        not_judged=run.not_judged,
+        warnings=_warnings(run, levels, chosen),
+        comparison=comparison,
+        solutions=[_solution(sample) for sample in chosen],
+    )
+
+
+def _divisor(run: Run, level: str, problems: Problems, answered_only: bool) -> int:
+    if answered_only:
+        return sum(map(bool, problems.values()))
+    if whole := run.file_names(level):
+        return len(whole.keys() | problems.keys())
+    return max(PUBLISHED_SIZES.get(level, 0), len(problems))
+
+
+def _level(name: str, problems: Problems, divisor: int) -> Level:
+    answered = {problem: samples for problem, samples in problems.items() if samples}
+    everything = [sample for samples in answered.values() for sample in samples]
+    timed = all(sample.mode == "full" for sample in everything)
+
+    def figures(counts: Callable[[Sample], bool]) -> Figures:
+        first = [s.speedup for s in everything if s.number == 0 and counts(s)]
+        padded = first + [None] * (divisor - len(first))
+        tallies = [(len(samples), sum(map(counts, samples))) for samples in answered.values()]
+        shares = {str(p): metrics.fast_p(padded, p) for p in metrics.THRESHOLDS}
+        return Figures(
+            correct=len(first),
+            fast_p=shares if timed else None,
+            geometric_mean=metrics.geometric_mean(first) if timed else None,
+            pass_at_k={
+                str(k): fmean(metrics.pass_at_k(n, correct, k) for n, correct in tallies)
+                for k in exports.k_values(answered)
+            },
+        )
+
+    return Level(
+        level=name,
+        problems=divisor,
+        answered=len(answered),
+        samples=len(everything),
+        ranked=figures(lambda sample: sample.ranked) if timed else None,
+        all_correct=figures(lambda sample: sample.result.correctness),
+    )
+
+
+def _failures(chosen: list[Sample]) -> list[Failure]:
+    groups: dict[tuple[str, Status, str], list[Sample]] = defaultdict(list)
+    for sample in chosen:
+        if sample.cause:
+            groups[sample.level, sample.status, sample.cause].append(sample)
+    found = [
+        Failure(
+            level=level,
+            status=status,
+            cause=cause,
+            count=len(group),
+            example=f"{group[0].problem} {group[0].name}",
+            message=group[0].summary,
+        )
+        for (level, status, cause), group in groups.items()
+    ]
+    return sorted(found, key=lambda failure: (failure.level, -failure.count))
+
+
+def _comparison(run: Run, levels: dict[str, Problems], against: Path | None) -> Comparison | None:
+    kept = run.folder.path / exports.EARLIER_RESULTS
+    if against is None:
+        try:
+            usable = len(run.by_level()) == 1 and kept.is_file()
+            return changes.compare(next(iter(levels.values())), kept) if usable else None
+        except UsageError:
+            return None  # It was not asked for, so it must not cost the report.
+    if len(levels) > 1:
+        raise UsageError(f"{against} holds one level, and the run has several. Pass --level.")
+    return changes.compare(next(iter(levels.values())), against)
+
+
+def _warnings(run: Run, levels: dict[str, Problems], chosen: list[Sample]) -> list[str]:
+    found = list(run.damaged.values())
+    if run.not_judged:
+        found.append(
+            f"Solutions without a verdict: {len(run.not_judged)}. The figures lack them until "
+            "`kbench eval` has judged them."
+        )
+    groups = [samples for problems in levels.values() for samples in problems.values() if samples]
+    if late := sum(samples[0].number > 0 for samples in groups):
+        found.append(f"Problems with samples but no sample 0, which fast_p needs: {late}.")
+    if mixed := [g[0].problem for g in groups if len({sample.hashes[0] for sample in g}) > 1]:
+        found.append(f"Judged against several versions of the problem: {', '.join(mixed[:10])}.")
+    for what in ("rules", "mode", "card"):
+        if len(values := sorted({getattr(sample, what) for sample in chosen})) > 1:
+            found.append(f"The verdicts differ in {what}: {', '.join(values)}.")
+    return found
+
+
+def _solution(sample: Sample) -> Solution:
+    return Solution(
+        level=sample.level,
+        problem=sample.problem,
+        sample=sample.number,
+        solution=sample.name,
+        status=sample.status,
+        speedup=sample.speedup,
+        ranked=sample.ranked,
+        summary=sample.summary,
+        id=sample.path.name,
+    )

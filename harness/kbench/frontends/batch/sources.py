@@ -1,0 +1,164 @@
+"""Find the solutions of a KernelBench run folder, a tree of solutions or a JSONL file."""
+
+import functools
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from kbench.errors import KbenchError, UsageError
+from kbench.formats import catalog, datasets, files
+from kbench.formats.replies import MAX_READ_BYTES, bounded
+from kbench.frontends.batch.folder import VERDICTS
+from kbench.schema import text
+from kbench.schema.problem import Problem
+from kbench.storage import store
+
+SOURCE_COLUMNS = ("solution", "kernel", "custom_model_src", "completion", "response", "code")
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    problem: Problem
+    read: Callable[[], str]
+    """A file's text is read when it is needed, so that memory does not grow with the batch."""
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """A solution that has no verdict, through no fault that the judge found in it."""
+
+    name: str
+    problem: str
+    """Empty if it is unknown."""
+    error: KbenchError
+
+
+def find(path: Path, problem: Problem | None = None) -> list[Job | Skipped]:
+    """`problem`, if given, is the problem of them all."""
+    finder = _Finder(problem)
+    if path.is_dir():
+        found = list(finder.in_folder(path))
+    elif not path.exists():
+        raise UsageError(f"There is no folder or file {path}.")
+    elif path.suffix.lower() in datasets.JSON_SUFFIXES:
+        found = list(finder.in_jsonl(path))
+    elif path.suffix.lower() == ".py":
+        found = [finder.in_file(path, path.stem)]
+    else:
+        raise UsageError(f"{path} is not a folder, a .jsonl or a .py file.")
+    if not found:
+        raise UsageError(f"{path} holds no solutions.")
+    if isinstance(first := found[0], Skipped) and not any(isinstance(f, Job) for f in found):
+        raise UsageError(f"None of the solutions can be judged. {first.name}: {first.error}")
+    return list(_distinct(found))
+
+
+def run_folder_for(path: Path, runs: Path) -> Path:
+    """A KernelBench run folder keeps its own results. Other sources get a folder under `runs`."""
+    if path.is_dir() and any(catalog.KERNELBENCH_FILE.search(p.name) for p in path.glob("*")):
+        return path
+    return runs / (path.resolve().name if path.is_dir() else path.stem)
+
+
+class _Finder:
+    def __init__(self, problem: Problem | None) -> None:
+        self._problem = problem
+        self._known = set(catalog.names())
+        self._by_name = functools.cache(catalog.by_name)
+
+    def in_folder(self, root: Path) -> Iterator[Job | Skipped]:
+        unreadable: list[OSError] = []
+        for parent, folders, names in os.walk(root, onerror=unreadable.append):
+            folders[:] = [f for f in folders if f[0] != "." and f not in (VERDICTS, "__pycache__")]
+            folders.sort(key=datasets.natural)
+            if store.VERDICT in names:
+                continue
+            for file in sorted(_solutions_among(names), key=datasets.natural):
+                path = Path(parent, file)
+                named = path.parent if file.lower() == store.SOURCE else path.with_suffix("")
+                name = named.resolve().name if named == root else str(named.relative_to(root))
+                yield self.in_file(path, name)
+        for error in unreadable:
+            fault = UsageError(f"Cannot read the folder {error.filename}: {error.strerror}.")
+            yield Skipped(text.normalise(str(error.filename)), "", fault)
+
+    def in_file(self, path: Path, name: str) -> Job | Skipped:
+        def read() -> str:
+            if path.exists() and not path.is_file():  # Opening a pipe would wait for ever.
+                raise UsageError(f"Cannot read the solution {path}: it is not a regular file.")
+            return bounded(files.read(path, "solution", limit=MAX_READ_BYTES))
+
+        placed = catalog.named_by(path, self._known)
+        if placed:  # `add_rmsnorm/tuned` is called `tuned`, as by `kbench submit`.
+            name = name.removeprefix(f"{placed}/")
+        return self._job(text.normalise(name), placed, read)
+
+    def in_jsonl(self, path: Path) -> Iterator[Job | Skipped]:
+        seen: Counter[str] = Counter()
+        for line, row in datasets.json_rows(files.read(path, "solutions")):
+            place = text.normalise(f"{path.name}, line {line}")
+            try:
+                if isinstance(row, str):
+                    raise ValueError(row)
+                problem, sample = _problem_of(row), datasets.whole_number(row, "sample_id")
+                found = self._job(place, problem, functools.partial(str, _source_of(row)))
+            except ValueError as error:
+                yield Skipped(place, "", UsageError(f"Cannot read this solution: {error}."))
+                continue
+            owner = found.problem.name if isinstance(found, Job) else found.problem
+            label = f"sample_{seen[owner] if sample is None else sample}"
+            seen[owner] += 1
+            title = text.normalise(str(row.get("name") or "")).strip()[:200]
+            if isinstance(found, Job):
+                found = Job(f"{title}/{label}" if title else label, found.problem, found.read)
+            yield found
+
+    def _job(self, name: str, problem: str | None, read: Callable[[], str]) -> Job | Skipped:
+        try:
+            found = self._problem or self._by_name(problem or catalog.infer(read()).name)
+        except KbenchError as error:
+            return Skipped(name, problem if problem and problem in self._known else "", error)
+        return Job(name, found, read)
+
+
+def _solutions_among(names: list[str]) -> list[str]:
+    """Scripts that lie beside solutions with a conventional name are not solutions."""
+    python = [file for file in names if file.lower().endswith(".py") and file[0] not in "._"]
+    numbered = [file for file in python if catalog.KERNELBENCH_FILE.search(file)]
+    return numbered + [file for file in python if file.lower() == store.SOURCE] or python
+
+
+def _problem_of(row: datasets.Row) -> str | None:
+    level, number = datasets.whole_number(row, "level"), datasets.whole_number(row, "problem_id")
+    if level is not None and number is not None:
+        return f"level{level}/{number}"
+    if name := str(row.get("problem") or "").strip():
+        return datasets.canonical(name)
+    if number is not None:
+        raise ValueError("it has `problem_id` but no `level`")
+    return None
+
+
+def _source_of(row: datasets.Row) -> str:
+    column = next((column for column in SOURCE_COLUMNS if column in row), None)
+    if column is None:
+        raise ValueError(f"it has none of the keys {', '.join(SOURCE_COLUMNS)}")
+    if not isinstance(row[column], str | None):
+        raise ValueError(f"`{column}` is not text")
+    return bounded(text.normalise(row[column] or ""))  # Null is a generation that gave nothing.
+
+
+def _distinct(found: list[Job | Skipped]) -> Iterator[Job | Skipped]:
+    """A problem and a name identify a solution, so a repeated name gets a count."""
+    taken: set[tuple[str, str]] = set()
+    for item in found:
+        owner = item.problem.name if isinstance(item, Job) else item.problem
+        name, count = item.name, 1
+        while (owner, name) in taken:
+            count += 1
+            name = f"{item.name} ({count})"
+        taken.add((owner, name))
+        yield replace(item, name=name)

@@ -1,0 +1,40 @@
+import dataclasses
+import json
+
+from typer import Exit, Typer
+
+from kbench.frontends.cli import options as shared
+
+
+def register(app: Typer) -> None:
+    app.command()(doctor)
+    app.command()(stop)
+
+
+def doctor(as_json: shared.JsonOption = False) -> None:
+    """Check the card, the compilers and the sandbox. Exits with 2 if nothing can be judged."""
+    from rich.console import Console
+
+    from kbench.client import health
+    from kbench.frontends.cli import view
+
+    findings = health.examine()
+    if as_json:
+        print(json.dumps([dataclasses.asdict(finding) for finding in findings], indent=1))
+    else:
+        rows = view.table()
+        rows.show_header = False
+        for finding in findings:
+            colour = {"ok": "green", "limited": "yellow", "broken": "red"}[finding.state]
+            remedy = view.plain(f"\n→ {finding.remedy}" if finding.remedy else "")
+            state = view.plain(finding.state, colour)
+            rows.add_row(finding.part, state, view.plain(finding.found) + remedy)
+        Console().print(rows)
+    raise Exit(2 if any(finding.state == "broken" for finding in findings) else 0)
+
+
+def stop() -> None:
+    """Make the warm server leave now, instead of when it has been idle for ten minutes."""
+    from kbench.client import launcher
+
+    print("The warm server is leaving." if launcher.stop() else "No warm server is running.")

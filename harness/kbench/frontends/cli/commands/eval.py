@@ -1,0 +1,166 @@
+import contextlib
+import signal
+import sys
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Exit, Option, Typer
+
+from kbench.frontends.cli import options as shared
+
+if TYPE_CHECKING:
+    from kbench.frontends.batch.driver import Tally, Watcher
+    from kbench.frontends.batch.pool import Pool
+    from kbench.frontends.batch.sources import Skipped
+    from kbench.schema.request import Options
+    from kbench.schema.verdict import Verdict
+
+_INTERRUPTED = 130
+
+
+def register(app: Typer) -> None:
+    app.command("eval")(evaluate_all)
+
+
+def evaluate_all(
+    source: Annotated[
+        Path, Argument(help="A KernelBench run folder, a tree of solutions or a JSONL file.")
+    ],
+    dataset: shared.DatasetOption = None,
+    problem: shared.ProblemOption = None,
+    out: Annotated[
+        Path | None, Option("--out", "-o", help="By default the run folder itself, or RUNS/NAME.")
+    ] = None,
+    device: shared.DeviceOption = "auto",
+    rules: shared.RulesOption = "kbench",
+    precision: shared.PrecisionOption = "native",
+    timeout: shared.TimeoutOption = 120,
+    jobs: Annotated[
+        int | None,
+        Option("--jobs", "-j", min=1, help="Evaluations in flight; with --ray, for each worker."),
+    ] = None,
+    ray: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Judge on a Ray cluster: HOST:PORT or auto.")
+    ] = None,
+    again: Annotated[bool, Option("--again", help="Set earlier verdicts aside.")] = False,
+    compile_only: shared.CompileOnlyOption = False,
+    check_only: shared.CheckOnlyOption = False,
+    stock_only: shared.StockOnlyOption = False,
+    stock_build: shared.StockBuildOption = False,
+    sandbox: shared.SandboxOption = True,
+    as_json: shared.JsonOption = False,
+    runs: shared.RunsOption = Path("runs"),
+) -> None:
+    """Judge many solutions. Run it again to resume. Exits with 0 once each has a verdict."""
+    from kbench.formats import catalog
+    from kbench.frontends.batch import driver, sources
+    from kbench.frontends.batch.folder import RunFolder
+    from kbench.schema.request import Options, checked
+
+    options = checked(
+        Options,
+        device=device,
+        mode=shared.mode(compile_only, check_only),
+        timeout=timeout,
+        precision=precision,
+        rules=rules,
+        stock_only=stock_only,
+        stock_build=stock_build,
+        sandbox=sandbox,
+    )
+    found = sources.find(source, catalog.load(problem) if problem else None)
+    folder = RunFolder(out or sources.run_folder_for(source, runs))
+    try:
+        with (
+            contextlib.redirect_stdout(sys.stderr),  # Ray prints its news there.
+            contextlib.closing(_pool(ray, options, jobs)) as pool,
+            _progress() as watch,
+        ):
+            signal.signal(signal.SIGTERM, signal.default_int_handler)  # After Ray has set its own.
+            tally = driver.run(found, folder, options, pool, again=again, watch=watch)
+    except KeyboardInterrupt:
+        resume = "it without --again" if again else "the same command"
+        print(f"Interrupted. The verdicts so far are kept; run {resume} to go on.", file=sys.stderr)
+        raise Exit(_INTERRUPTED) from None
+    _conclude(tally, folder.path, as_json)
+    raise Exit(max((skipped.error.exit_code for skipped in tally.skipped), default=0))
+
+
+def _pool(address: str | None, options: "Options", jobs: int | None) -> "Pool":
+    from kbench.frontends.batch.cluster import RayPool
+    from kbench.frontends.batch.pool import LocalPool
+
+    return RayPool(address, options, jobs) if address else LocalPool(options, jobs)
+
+
+@contextlib.contextmanager
+def _progress() -> Iterator["Watcher"]:
+    """A line for each solution on stderr, and on a terminal a bar below them."""
+    from rich import progress
+    from rich.console import Console
+
+    from kbench.frontends.batch.sources import Skipped
+    from kbench.frontends.cli.view import plain
+
+    console = Console(stderr=True, soft_wrap=True)
+    columns = (progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn())
+    bar = progress.Progress(
+        *columns, "{task.description}", console=console, transient=True, redirect_stdout=False
+    )
+    bar.disable = not console.is_terminal
+
+    def watch(tally: "Tally", outcome: "Verdict | Skipped | None") -> None:
+        if outcome is None:
+            bar.add_task("", total=tally.total, completed=tally.done)
+            return
+        rate = f"{tally.per_minute:.1f} verdicts per minute"
+        bar.update(bar.task_ids[0], completed=tally.done, description=rate)
+        if isinstance(outcome, Skipped):
+            status = plain("not judged", "yellow")
+            rest = f"{outcome.problem} {outcome.name}: {outcome.error}".strip()
+        else:
+            status = plain(outcome.status, "green" if outcome.ok else "red")
+            summary = textwrap.shorten(outcome.summary, 140, placeholder=" …")
+            rest = f"{outcome.problem.name} {outcome.solution.name}: {summary}"
+        console.print(plain(f"[{tally.done}/{tally.total}] ", "dim") + status + plain(f" {rest}"))
+
+    with bar:
+        yield watch
+
+
+def _conclude(tally: "Tally", folder: Path, as_json: bool) -> None:
+    import json
+    import shlex
+
+    from kbench.schema import text
+
+    if as_json:
+        faults = [
+            {"problem": s.problem, "name": s.name, "fault": str(s.error)} for s in tally.skipped
+        ]
+        content = {
+            "schema_version": 1,
+            "run": str(folder),
+            "solutions": tally.total,
+            "kept": tally.kept,
+            "statuses": tally.statuses,
+            "not_judged": faults,
+            "retries": tally.retries,
+            "seconds": tally.seconds,
+            "verdicts_per_minute": tally.per_minute,
+        }
+        print(json.dumps(content, indent=1))
+        return
+    if judged := tally.statuses.total():
+        counts = ", ".join(f"{count} {status}" for status, count in tally.statuses.most_common())
+        print(f"Judged {judged} in {tally.seconds:.1f} s: {counts}.")
+        print(f"{tally.per_minute:.1f} verdicts per minute.")
+    if tally.retries:
+        print(f"Begun again after a judge or a node was lost: {tally.retries}.")
+    if tally.kept:
+        print(f"Kept {tally.kept} from before.")
+    if tally.skipped:
+        print(f"Not judged: {len(tally.skipped)}, for the reasons above. A rerun tries them again.")
+    print(text.printable(f"For the figures: kbench report {shlex.quote(str(folder))}"))

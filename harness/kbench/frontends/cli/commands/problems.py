@@ -1,0 +1,83 @@
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option, Typer
+
+from kbench.errors import UsageError
+from kbench.frontends.cli import options as shared
+
+ProblemArgument = Annotated[str, Argument(metavar="PROBLEM", help="A name or a path.")]
+
+
+def register(app: Typer) -> None:
+    for command in (problems, new, audit):
+        app.command()(command)
+
+
+def problems(as_json: shared.JsonOption = False, dataset: shared.DatasetOption = None) -> None:
+    """List the problems that can be named."""
+    from rich.console import Console
+
+    from kbench.errors import KbenchError
+    from kbench.formats import catalog
+    from kbench.frontends.cli import view
+
+    found = []
+    for name in catalog.names():
+        try:
+            problem = catalog.by_name(name)
+            found.append({"name": name, "summary": problem.summary, "sha256": problem.sha256})
+        except KbenchError as error:
+            found.append({"name": name, "summary": str(error), "sha256": ""})
+    if as_json:
+        print(json.dumps(found, indent=1))
+        return
+    rows = view.table("problem", "")
+    rows.columns[0].no_wrap = True
+    for entry in found:
+        rows.add_row(view.plain(entry["name"], "bold"), view.plain(entry["summary"]))
+    Console().print(rows)
+
+
+def new(
+    problem: ProblemArgument,
+    name: Annotated[str, Argument(help="The solution's folder under solutions/PROBLEM/.")] = "mine",
+    output: Annotated[Path | None, Option("--output", "-o", help="Write here instead.")] = None,
+    dataset: shared.DatasetOption = None,
+) -> None:
+    """Write a starting solution, which passes as it is."""
+    from kbench.formats import catalog, starter
+    from kbench.storage import store
+
+    found = catalog.load(problem)
+    path = output or Path("solutions", found.name, name, "solution.py")
+    if path.exists():
+        raise UsageError(f"{path} exists. Choose another name.")
+    named = problem == found.name and not Path(problem).exists()
+    store.write_atomically(path, starter.solution_for(found, named=named))
+    print(f"Wrote {path}. Judge it with: kbench submit {path}" + f" -p {problem}" * (not named))
+
+
+def audit(
+    problem: ProblemArgument,
+    device: shared.DeviceOption = "auto",
+    precision: shared.PrecisionOption = "native",
+    sandbox: shared.SandboxOption = True,
+    as_json: shared.JsonOption = False,
+    dataset: shared.DatasetOption = None,
+) -> None:
+    """Report what a problem cannot tell apart. Exits with 1 if there is something."""
+    from kbench import client
+    from kbench.formats import catalog
+    from kbench.schema import text
+    from kbench.schema.request import Options
+
+    found = catalog.load(problem)
+    findings = client.audit(found, Options(device=device, precision=precision, sandbox=sandbox))
+    if as_json:
+        print(json.dumps({"problem": found.name, "findings": findings}, indent=1))
+    else:
+        clean = f"Every output of {found.name} follows its inputs, and every weight matters."
+        print(text.printable("\n".join(findings)) or clean)
+    raise Exit(1 if findings else 0)

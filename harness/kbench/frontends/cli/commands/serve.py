@@ -1,0 +1,90 @@
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Option, Typer
+
+from kbench.frontends.cli import options as shared
+
+BoundOption = Annotated[
+    str | None, Option("--problem", "-p", metavar="NAME|PATH", help="Serve this problem alone.")
+]
+
+
+def register(app: Typer) -> None:
+    for command in (mcp, serve, tools):
+        app.command()(command)
+
+
+def mcp(
+    problem: BoundOption = None,
+    device: shared.DeviceOption = "auto",
+    timeout: shared.TimeoutOption = 120,
+    precision: shared.PrecisionOption = "native",
+    rules: shared.RulesOption = "kbench",
+    sandbox: shared.SandboxOption = True,
+    dataset: shared.DatasetOption = None,
+    runs: shared.RunsOption = Path("runs"),
+) -> None:
+    """Serve submit_kernel and the other tools to an MCP client, over stdio."""
+    from kbench.frontends.server import mcp_server
+    from kbench.frontends.server.scope import Scope
+
+    scope = Scope.of(
+        problem, device=device, timeout=timeout, precision=precision, rules=rules, sandbox=sandbox
+    )
+    mcp_server.serve_stdio(scope, runs, lambda fault: print(f"kbench: {fault}", file=sys.stderr))
+
+
+def serve(
+    problem: BoundOption = None,
+    host: Annotated[str, Option(help="Any but a loopback address needs KBENCH_TOKEN.")] = (
+        "127.0.0.1"
+    ),
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8765,
+    allow_host: Annotated[
+        list[str] | None, Option(metavar="NAME", help="A further DNS name of this server.")
+    ] = None,
+    workers: Annotated[
+        int | None, Option(min=1, help="Jobs in work at once. By default, 4 for each GPU.")
+    ] = None,
+    queue: Annotated[int, Option(min=1, help="The most jobs that are queued or running.")] = 256,
+    device: shared.DeviceOption = "auto",
+    timeout: shared.TimeoutOption = 120,
+    precision: shared.PrecisionOption = "native",
+    rules: shared.RulesOption = "kbench",
+    sandbox: shared.SandboxOption = True,
+    dataset: shared.DatasetOption = None,
+    runs: shared.RunsOption = Path("runs"),
+) -> None:
+    """Serve the judge over HTTP, as REST and as MCP."""
+    from kbench.frontends.server import http_server
+    from kbench.frontends.server.guard import Access
+    from kbench.frontends.server.scope import Scope
+
+    # Taken out of the environment, whose KBENCH_ variables are passed to problems.
+    access = Access(host, os.environ.pop("KBENCH_TOKEN", "") or None, tuple(allow_host or ()))
+    scope = Scope.of(
+        problem, device=device, timeout=timeout, precision=precision, rules=rules, sandbox=sandbox
+    )
+
+    def announce(url: str) -> None:
+        print(f"Serving on {url} (MCP at /mcp, OpenAPI at /openapi.json)", flush=True)
+
+    http_server.serve(
+        scope, access, port=port, runs=runs, workers=workers, capacity=queue, announce=announce
+    )
+
+
+def tools(
+    form: Annotated[Literal["openai", "anthropic", "mcp"], Option("--form")] = "openai",
+    problem: BoundOption = None,
+    dataset: shared.DatasetOption = None,
+) -> None:
+    """Print the tools' schemas as JSON."""
+    from kbench.frontends.server.scope import Scope
+    from kbench.frontends.server.tools import schemas
+
+    print(json.dumps(schemas(form, bound=Scope.of(problem).bound is not None), indent=1))

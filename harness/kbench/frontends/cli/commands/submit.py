@@ -1,0 +1,135 @@
+import contextlib
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Exit, Option, Typer
+
+from kbench.errors import MachineError, UsageError
+from kbench.frontends.cli import options as shared
+
+if TYPE_CHECKING:
+    from kbench.schema.verdict import Verdict
+
+
+def register(app: Typer) -> None:
+    app.command()(submit)
+
+
+def submit(
+    solution: Annotated[Path, Argument(help="A file that defines ModelNew, or - for stdin.")],
+    problem: shared.ProblemOption = None,
+    device: shared.DeviceOption = "auto",
+    as_json: shared.JsonOption = False,
+    timeout: shared.TimeoutOption = 120,
+    compile_only: shared.CompileOnlyOption = False,
+    check_only: shared.CheckOnlyOption = False,
+    stock_only: shared.StockOnlyOption = False,
+    precision: shared.PrecisionOption = "native",
+    rules: shared.RulesOption = "kbench",
+    baseline: Annotated[
+        list[str] | None, Option(metavar="compile|tf32|all", help="Time this baseline too.")
+    ] = None,
+    profile: Annotated[bool, Option("--profile", help="List the kernels.")] = False,
+    seed: Annotated[str | None, Option(help="Repeat the inputs of an earlier verdict.")] = None,
+    stock_build: shared.StockBuildOption = False,
+    sandbox: shared.SandboxOption = True,
+    warm: Annotated[bool, Option("--warm/--no-warm", help="Use the warm server.")] = True,
+    server: Annotated[
+        str | None, Option(metavar="URL", help="Judge at this `kbench serve`, with KBENCH_TOKEN.")
+    ] = None,
+    dataset: shared.DatasetOption = None,
+    runs: shared.RunsOption = Path("runs"),
+) -> None:
+    """Build, check and time a solution, and store its verdict."""
+    from kbench.storage import store
+
+    baselines = ",".join(baseline or []).replace("all", "compile,tf32").split(",")
+    options: dict[str, Any] = {
+        "device": device,
+        "mode": shared.mode(compile_only, check_only),
+        "timeout": timeout,
+        "precision": precision,
+        "rules": rules,
+        "stock_only": stock_only,
+        "baselines": tuple(dict.fromkeys(filter(None, baselines))),
+        "seed": seed,
+        "stock_build": stock_build,
+        "sandbox": sandbox,
+        "warm": warm,
+    }
+    if server is None:
+        verdict, source = _judge_here(solution, problem, options)
+    else:
+        verdict, source = _judge_at(server, solution, problem, options)
+
+    if as_json:  # Shown before it is stored, so that a full disk does not lose it.
+        print(verdict.model_dump_json(indent=1), flush=True)
+    else:
+        from rich.console import Console
+
+        from kbench.frontends.cli import view
+
+        view.show(Console(), verdict, kernels=profile)
+    folder = runs / verdict.id
+    try:
+        store.save(verdict, source, runs)
+    except MachineError:
+        if not os.path.exists(folder / store.VERDICT):  # Else the server shares our runs.
+            raise
+    if not as_json:
+        print(f"Stored in {folder}")
+    raise Exit(0 if verdict.ok else 1)
+
+
+def _judge_here(
+    solution: Path, problem: str | None, options: dict[str, Any]
+) -> "tuple[Verdict, str]":
+    from kbench.client import evaluate
+    from kbench.formats import files
+    from kbench.frontends.cli import progress
+    from kbench.schema.request import Request
+
+    if str(solution) == "-":
+        request = Request.from_text(files.decode(sys.stdin.buffer.read()), problem, **options)
+    else:
+        request = Request.from_file(solution, problem, **options)
+    with progress.live() as report:
+        return evaluate(request, progress=report), request.source
+
+
+def _judge_at(
+    server: str, solution: Path, problem: str | None, options: dict[str, Any]
+) -> "tuple[Verdict, str]":
+    from kbench.formats import catalog, files
+    from kbench.frontends.cli import progress
+    from kbench.frontends.server import remote
+    from kbench.schema.problem import Problem
+    from kbench.schema.request import Options, Request
+
+    chosen = {key: value for key, value in options.items() if value != getattr(Options(), key)}
+    if chosen.keys() & {"seed", "sandbox", "warm"}:
+        raise UsageError("--seed, --no-sandbox and --no-warm cannot be used with --server.")
+    if problem and Path(problem).is_file():
+        raise UsageError("With --server, --problem is a name that the server knows, not a path.")
+    unknown = Problem(name="", source="")  # The file is read as ever; the server has the problem.
+    if str(solution) == "-":
+        path, read = None, Request.from_text(files.decode(sys.stdin.buffer.read()), unknown)
+    else:
+        path, read = solution.absolute(), Request.from_file(solution, unknown)
+    if problem is None and path:
+        file = path / "solution.py" if path.is_dir() else path
+        problem = catalog.named_by(file, catalog.names())  # The server cannot see the folders.
+        with contextlib.suppress(UsageError):
+            problem = problem and catalog.infer(read.source, file).name
+    with progress.live() as report:
+        verdict = remote.evaluate(
+            server,
+            progress=report,
+            kernel_code=read.source,
+            problem=problem,
+            name=read.name,
+            **chosen,
+        )
+    return verdict, read.source

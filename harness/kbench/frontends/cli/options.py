@@ -1,0 +1,64 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Option
+
+from kbench.errors import UsageError
+from kbench.schema.verdict import Mode, PrecisionName, Rules
+
+ProblemOption = Annotated[
+    str | None,
+    Option("--problem", "-p", metavar="NAME|PATH", help="By default, found from the solution."),
+]
+DeviceOption = Annotated[
+    Literal["auto", "cpu", "cuda"], Option("--device", help="auto takes a GPU if there is one.")
+]
+JsonOption = Annotated[bool, Option("--json", help="Print JSON alone.")]
+TimeoutOption = Annotated[
+    float,
+    Option("--timeout", metavar="S", help="For the solution's code, without queueing and builds."),
+]
+PrecisionOption = Annotated[
+    PrecisionName, Option("--precision", help="Cast both sides' weights and inputs.")
+]
+RulesOption = Annotated[
+    Rules, Option("--rules", help="kernelbench uses KernelBench's inputs and tolerances.")
+]
+SandboxOption = Annotated[
+    bool, Option("--sandbox/--no-sandbox", help="Without it, a solution can do all that you can.")
+]
+RunsOption = Annotated[
+    Path, Option("--runs", envvar="KBENCH_RUNS", help="The folder of stored runs.")
+]
+CompileOnlyOption = Annotated[bool, Option("--compile-only", help="Only build; needs no GPU.")]
+CheckOnlyOption = Annotated[bool, Option("--check-only", help="Check, but do not time.")]
+StockOnlyOption = Annotated[
+    bool, Option("--stock-only", help="Check the problem's own inputs alone.")
+]
+StockBuildOption = Annotated[bool, Option("--stock-build", help="Build as PyTorch does.")]
+
+
+def mode(compile_only: bool, check_only: bool) -> Mode:
+    if compile_only and check_only:
+        raise UsageError("Pass --compile-only or --check-only, not both.")
+    return "compile" if compile_only else "check" if check_only else "full"
+
+
+def _use_datasets(paths: list[Path] | None) -> None:
+    if paths:
+        from kbench.formats import datasets
+
+        datasets.use(paths)
+
+
+DatasetOption = Annotated[
+    list[Path] | None,
+    Option(
+        "--dataset",
+        metavar="PATH",
+        callback=_use_datasets,
+        help="A KernelBench checkout, a folder, or a Parquet or JSONL file. Also KBENCH_DATASET.",
+    ),
+]

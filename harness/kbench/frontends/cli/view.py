@@ -1,0 +1,102 @@
+"""A verdict for people. A solution's words are shown as plain `Text`, never as markup."""
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from kbench.schema import text
+from kbench.schema.text import duration
+from kbench.schema.verdict import Feedback, Verdict
+
+_COLOURS = {"error": "red", "warning": "yellow", "note": "dim"}
+_LOG_LINES = 8
+
+
+def plain(content: object, style: str = "") -> Text:
+    return Text(text.printable(str(content)), style)
+
+
+def table(*headers: str) -> Table:
+    return Table(*headers, box=None, header_style="dim", pad_edge=False)
+
+
+def show(console: Console, verdict: Verdict, *, kernels: bool = False) -> None:
+    status = plain(f" {verdict.status} ", f"bold reverse {'green' if verdict.ok else 'red'}")
+    where = f" {verdict.solution.name} for {verdict.problem.name} on {verdict.machine.card}"
+    console.print(status + plain(where))
+    if verdict.ok:
+        console.print(plain(verdict.summary, "bold"))
+    for item in verdict.feedback:
+        _feedback(console, item)
+    for finding in verdict.audit:
+        console.print(plain(f"problem: {finding}", "yellow"))
+    if verdict.status in ("runtime_error", "timeout") and verdict.log.strip():
+        ending = "\n".join(line[:200] for line in verdict.log.strip().split("\n")[-_LOG_LINES:])
+        console.print(Padding(plain(ending, "dim"), (1, 0, 0, 4)))
+    for rows in (_cases(verdict), _timings(verdict), _kernels(verdict) if kernels else None):
+        if rows and rows.row_count:
+            console.print()
+            console.print(rows)
+    console.print()
+    for build in verdict.builds:
+        how = "cached" if build.cached else f"{build.seconds:.1f} s"
+        console.print(
+            plain(f"build {build.name}: {build.path} path, {how} ({build.reason})", "dim")
+        )
+    stages = [f"{s} {t:.1f}" for s, t in verdict.seconds.items() if t >= 0.05 and s != "total"]
+    console.print(plain(f"{verdict.seconds.get('total', 0):.1f} s ({', '.join(stages)})", "dim"))
+
+
+def _feedback(console: Console, item: Feedback) -> None:
+    place = f" (line {item.line})" if item.line else ""
+    label = plain(f"{item.level}{place}: ", _COLOURS[item.level])
+    console.print(label + plain(item.message, "dim" if item.level == "note" else ""))
+    if item.excerpt:
+        console.print(Padding(plain(item.excerpt, "cyan"), (0, 0, 0, 4), expand=False))
+    if item.hint:
+        console.print(Padding(plain(f"→ {item.hint}"), (0, 0, 0, 2), expand=False))
+
+
+def _cases(verdict: Verdict) -> Table:
+    rows = table("case", "result", "error", "limit", "")
+    for case in verdict.cases:
+        floats = [o for o in case.outputs if o.l2_error is not None and o.l2_limit]
+        worst = max(floats, key=lambda o: (o.l2_error or 0) / (o.l2_limit or 1), default=None)
+        colour = {"passed": "green", "failed": "red", "skipped": "yellow"}[case.result]
+        rows.add_row(
+            plain(f"{case.kind}: {case.name}"),
+            plain(case.result, colour),
+            *((f"{worst.l2_error:.1e}", f"{worst.l2_limit:.1e}") if worst else ("-", "-")),
+            plain(case.note, "dim"),
+        )
+    return rows
+
+
+def _timings(verdict: Verdict) -> Table:
+    baselines = list(verdict.timings[0].baselines_us) if verdict.timings else []
+    rows = table("shape", "reference", *baselines, "solution", "floor", "speedup", "95% interval")
+    for t in verdict.timings:
+        times = [t.reference.median_us, *map(t.baselines_us.get, baselines), t.solution.median_us]
+        rows.add_row(
+            plain(t.shape),
+            *map(duration, (*times, t.floor_us)),
+            plain(f"{t.speedup:.2f}×", "bold"),
+            f"{t.interval[0]:.2f} to {t.interval[1]:.2f}",
+        )
+    return rows
+
+
+def _kernels(verdict: Verdict) -> Table:
+    rows = table("kernel", "own", "launches", "time", "grid", "block", "regs", "spills")
+    for k in verdict.kernels:
+        rows.add_row(
+            plain(text.shorten(k.name, 48)),
+            "yes" if k.own else "no",
+            str(k.launches),
+            duration(k.time_us),
+            *("×".join(map(str, size)) if size else "-" for size in (k.grid, k.block)),
+            "-" if k.registers is None else str(k.registers),
+            "-" if k.local_bytes is None else f"{k.local_bytes} B",
+        )
+    return rows

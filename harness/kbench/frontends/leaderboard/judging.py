@@ -1,0 +1,108 @@
+"""Judge the solutions of a tree on one card, reusing the stored verdicts that still hold."""
+
+import importlib.metadata
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import kbench
+from kbench.client import evaluate
+from kbench.devices import cards
+from kbench.errors import KbenchError, MachineError
+from kbench.formats import catalog
+from kbench.frontends.leaderboard import stored
+from kbench.frontends.leaderboard.entries import entry_of, label
+from kbench.frontends.leaderboard.schema import Entry, NotJudged
+from kbench.frontends.leaderboard.stored import Stored
+from kbench.frontends.leaderboard.tree import Solution
+from kbench.schema.request import Options, Request
+from kbench.storage import store
+
+Result = Entry | NotJudged
+Report = Callable[[Solution, Result], None]
+_MOST_AT_ONCE = 4  # They take turns on the card; only their builds overlap.
+
+
+def one_card(options: Options) -> tuple[Options, cards.Card]:
+    """`options`, tied to one card: two cards of one name still differ by a few percent."""
+    number = options.card or 0
+    card = cards.numbered(cards.usable(options.device), number)
+    return options.model_copy(update={"device": card.device, "card": number}), card
+
+
+def version_of(problem: str) -> str | None:
+    """The problem's present hash. None if it does not load, which judging it will report."""
+    try:
+        return catalog.by_name(problem).sha256
+    except KbenchError:
+        return None
+
+
+class Judge:
+    def __init__(self, options: Options, runs: Path, report: Report | None = None) -> None:
+        self.options, self.card = one_card(options)
+        self.new: list[Stored] = []
+        """The runs that this judge has stored."""
+        self.runs, self._report = runs, report
+        self._cancel = threading.Event()
+
+    def enter(self, solution: Solution) -> Result:
+        """Judge a solution, and store its verdict."""
+        return self._judge(solution, keep=True)
+
+    def measure(self, solution: Solution) -> Result:
+        """Judge a solution for a comparison alone."""
+        return self._judge(solution, keep=False)
+
+    def enter_all(self, solutions: list[Solution]) -> list[Result]:
+        with ThreadPoolExecutor(min(_MOST_AT_ONCE, os.cpu_count() or 1)) as pool:
+            try:
+                return list(pool.map(self.enter, solutions))
+            except BaseException:
+                self._cancel.set()
+                raise
+
+    def holds(self, run: Stored) -> bool:
+        """Whether a run of the same source and problem was judged as this judge would."""
+        contest, versions = run.contest, run.machine.versions
+        torch = importlib.metadata.version("torch")
+        return (
+            (contest.device, contest.card) == (self.card.device, label(self.card.name))
+            and (contest.precision, contest.rules) == (self.options.precision, self.options.rules)
+            and versions.get("kbench") == kbench.__version__
+            and versions.get("torch", "").split("+")[0] == torch.split("+")[0]
+            and versions.get("driver") == self.card.driver
+            and (run.machine.sandbox != ["limits"] or not self.options.sandbox)
+        )
+
+    def _judge(self, solution: Solution, *, keep: bool) -> Result:
+        def refuse(reason: str, exit_code: int) -> NotJudged:
+            problem, name = solution.key
+            return NotJudged(
+                problem=problem, name=name, reason=label(reason, 1000), exit_code=exit_code
+            )
+
+        if solution.device not in (None, self.card.device):
+            return refuse(f"It is marked `# device: {solution.device}`.", 0)
+        result: Result
+        try:
+            # The folder names the problem. A comment in the source cannot choose another.
+            problem = catalog.by_name(solution.problem)
+            request = Request(
+                source=solution.source, problem=problem, name=solution.name, options=self.options
+            )
+            verdict = evaluate(request, cancel=self._cancel)
+        except KbenchError as error:
+            # A CPU is expected to lack what GPU solutions need. A GPU machine is not.
+            elsewhere = isinstance(error, MachineError) and self.card.device == "cpu"
+            result = refuse(str(error), 0 if elsewhere else error.exit_code)
+        else:
+            result = entry_of(verdict)
+            if keep:
+                folder = store.save(verdict, solution.source, self.runs)
+                self.new.append(stored.summarise(verdict, folder, self.runs))
+        if self._report:
+            self._report(solution, result)
+        return result

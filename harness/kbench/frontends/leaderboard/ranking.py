@@ -1,0 +1,62 @@
+"""Sort entries into boards, and rank each board."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+from kbench.formats.datasets import natural
+from kbench.frontends.leaderboard.schema import Board, Contest, Entry
+from kbench.frontends.leaderboard.stored import Stored
+
+
+def boards(runs: list[Stored]) -> list[Board]:
+    """From runs that come oldest first. A solution's newest verdict stands, never its luckiest."""
+    flagged = {_without_flags(run.contest): run.contest for run in runs if run.reached_problem}
+    newest: dict[Contest, dict[tuple[str, str, str], Entry]] = defaultdict(dict)
+    for run in runs:
+        contest, entry = run.contest, run.entry
+        if not run.reached_problem:
+            contest = flagged.get(_without_flags(contest), contest)
+        newest[contest][entry.run, entry.name, entry.sha256] = entry
+    # A batch brings hundreds of boards, so those that hold nothing else come last.
+    of_runs = {contest for contest, keys in newest.items() if all(name for name, _, _ in keys)}
+    order = sorted(
+        newest, key=lambda c: (c in of_runs, c.device == "cpu", c.card, natural(c.problem))
+    )
+    return [Board(contest=c, entries=rank(_told_apart(list(newest[c].values())))) for c in order]
+
+
+def rank(entries: Iterable[Entry]) -> list[Entry]:
+    """An entry ties with the fastest of the group above it if their intervals overlap.
+
+    Ties do not chain: else a board of many close entries would be one tie from end to end.
+    """
+    ordered = sorted(entries, key=lambda e: (not e.ranked, -(e.speedup or 0), e.name, e.run))
+    result, place, leader_low = [], 0, float("inf")
+    for position, entry in enumerate(ordered, 1):
+        if entry.ranked and entry.interval and entry.interval[1] < leader_low:
+            place, leader_low = position, entry.interval[0]
+        result.append(entry.model_copy(update={"rank": place if entry.ranked else None}))
+    return result
+
+
+def places(entries: list[Entry]) -> list[str]:
+    """Each entry's rank as it is shown: `=2` for a tie, and a dash for none."""
+    sharing = Counter(entry.rank for entry in entries)
+    return [f"{'=' * (sharing[e.rank] > 1)}{e.rank}" if e.rank else "–" for e in entries]
+
+
+def hash_suffix(entry: Entry) -> str:
+    return f"@{entry.sha256[:7]}"
+
+
+def _without_flags(contest: Contest) -> Contest:
+    return contest.model_copy(update={"matmul_tf32": False, "cudnn_tf32": False})
+
+
+def _told_apart(entries: list[Entry]) -> list[Entry]:
+    """Different sources under one name get the start of their hash."""
+    count = Counter((entry.run, entry.name) for entry in entries)
+    return [
+        e.model_copy(update={"name": e.name + hash_suffix(e)}) if count[e.run, e.name] > 1 else e
+        for e in entries
+    ]

@@ -1,0 +1,76 @@
+"""The static site: one page of boards, and one for each verdict. It needs no server."""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+
+import jinja2
+from markupsafe import Markup
+
+from kbench.errors import MachineError
+from kbench.frontends.leaderboard import charts, figures, ranking, stored
+from kbench.frontends.leaderboard.schema import Conditions, Curve, Leaderboard
+from kbench.frontends.leaderboard.stored import Stored
+from kbench.schema import text
+from kbench.storage import store
+
+_HERE = Path(__file__).parent
+_STATIC = ("site.css", "boards.js", "source.js")
+FILES = ("index.html", *_STATIC)
+_PAGE = re.compile(r"[0-9a-f]{16}\.html")
+
+
+def write(board: Leaderboard, runs: list[Stored], out: Path) -> None:
+    templates = _templates()
+    try:
+        _pages(board, runs, out, templates.get_template("verdict.html"))
+    except OSError as error:
+        raise MachineError(f"Cannot write the site in {out}: {error.strerror}.") from None
+    for name in _STATIC:
+        store.write_atomically(out / name, (_HERE / "static" / name).read_text("utf-8"))
+    plots: dict[Conditions, list[Curve]] = defaultdict(list)
+    for curve in board.curves:
+        plots[curve.conditions].append(curve)
+    index = templates.get_template("index.html").render(root="", leaderboard=board, plots=plots)
+    store.write_atomically(out / "index.html", index)
+
+
+def _pages(board: Leaderboard, runs: list[Stored], out: Path, page: jinja2.Template) -> None:
+    folders = {run.entry.page: run.folder for run in runs}
+    stale = {file for file in out.glob("verdicts/*") if _PAGE.fullmatch(file.name)}
+    (out / "verdicts").mkdir(exist_ok=True)
+    for one in board.boards:
+        for place, entry in zip(ranking.places(one.entries), one.entries, strict=True):
+            verdict = store.load(folders[entry.page])
+            source = stored.source_of(verdict, folders[entry.page])
+            html = page.render(
+                root="../", v=verdict, entry=entry, place=place, board=one, source=source
+            )
+            (out / entry.page).write_text(html, encoding="utf-8")
+            stale.discard(out / entry.page)
+    for file in stale:
+        file.unlink()
+
+
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_HERE / "templates"),
+        autoescape=True,
+        finalize=_visible,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    templates.globals |= {"charts": charts, "places": ranking.places}
+    templates.filters |= {
+        show.__name__: show
+        for show in (text.duration, figures.times, figures.interval, figures.conditions)
+    }
+    return templates
+
+
+def _visible(value: object) -> object:
+    """Escaping stops markup, but not a character that reverses the text after it."""
+    plain = isinstance(value, str) and not isinstance(value, Markup)
+    return text.printable(str(value)) if plain else value

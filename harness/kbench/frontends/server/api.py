@@ -1,0 +1,93 @@
+"""The bodies of the REST interface, shared by the server and its client."""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import ConfigDict, Field
+
+from kbench import errors
+from kbench.schema.verdict import Baseline, Mode, PrecisionName, Record, Rules, Verdict
+
+State = Literal["queued", "running", "done", "failed", "cancelled"]
+
+
+class Busy(errors.KbenchError):
+    """The queue is full, or the server is leaving. Nothing was accepted."""
+
+    retry_after_s = 2
+
+
+class Submission(Record):
+    """An option that is left out has the server's value."""
+
+    model_config = ConfigDict(
+        extra="forbid", defer_build=False
+    )  # FastAPI warns of a deferred body.
+
+    kernel_code: str
+    """Python that defines ModelNew, a fenced block, or a whole chat reply."""
+    problem: str | None = Field(default=None, max_length=200)
+    """A registered name. By default the server's one problem, or found from the code."""
+    name: str = Field(default="solution", max_length=200)
+    mode: Mode = "full"
+    device: Literal["cpu", "cuda"] | None = None
+    timeout: float | None = Field(default=None, gt=0)
+    """Seconds for the solution's own code; at most the server's limit."""
+    precision: PrecisionName | None = None
+    rules: Rules | None = None
+    baselines: tuple[Baseline, ...] = Field(default=(), max_length=2)
+    stock_only: bool = False
+    stock_build: bool = False
+
+
+class Fault(Record):
+    """Why there is no verdict. It says nothing about the solution."""
+
+    error: str
+    """The kind, such as `UsageError`, `ProblemError`, `MachineError` or `HarnessError`."""
+    message: str
+
+    @classmethod
+    def of(cls, error: errors.KbenchError) -> "Fault":
+        message = str(error).encode(errors="replace").decode()
+        return cls(error=type(error).__name__, message=message)
+
+    def exception(self) -> errors.KbenchError:
+        kinds = {kind.__name__: kind for kind in errors.KbenchError.__subclasses__()}
+        return kinds.get(self.error, errors.HarnessError)(self.message)
+
+
+class Job(Record):
+    id: str
+    state: State
+    created: datetime
+    stage: str | None = None
+    """What a running job is doing."""
+    verdict: Verdict | None = None
+    """Of a job that is `done`. Its seed is blank."""
+    fault: Fault | None = None
+    """Of a job that `failed`."""
+
+    @property
+    def open(self) -> bool:
+        return self.state in ("queued", "running")
+
+    def result(self) -> Verdict:
+        """The verdict of a job that has ended, or the error that stands for it."""
+        if self.verdict:
+            return self.verdict
+        raise self.fault.exception() if self.fault else errors.Cancelled("The job was cancelled.")
+
+
+class Health(Record):
+    status: Literal["ok"] = "ok"
+    version: str
+    queued: int
+    running: int
+    capacity: int
+    """How many jobs may be queued or running."""
+
+
+class ProblemInfo(Record):
+    name: str
+    summary: str

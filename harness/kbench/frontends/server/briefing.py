@@ -1,0 +1,61 @@
+"""A problem in words, for a model: the task, the card, the shapes, the precision, the reference."""
+
+from kbench.devices import cards
+from kbench.schema.problem import Problem, Shape
+from kbench.schema.request import Options
+
+_TASK = """\
+Write one Python file that defines `class ModelNew(torch.nn.Module)`, with the constructor \
+arguments, the parameter names and the forward of the reference's `Model`. It must give the same \
+outputs in less time. {languages} A solution is ranked only if its own kernels take a real share \
+of its time, so one that only calls PyTorch is not. Leave the inputs unchanged. Every call gets \
+new values, and is also checked at other signs and scales where the reference allows."""
+_LANGUAGES = {
+    "cuda": "Write kernels in Triton, or in CUDA with torch.utils.cpp_extension.load_inline.",
+    "cpu": "There is no GPU: write kernels in C++ with torch.utils.cpp_extension.load_inline.",
+}
+# The judge's floors on an output's error as a whole. It cannot be imported here: it needs torch.
+WHOLE_FLOORS = {"fp32": 1e-4, "tf32": 2e-3, "fp16": 2e-3, "bf16": 1.2e-2}
+
+
+def describe(problem: Problem, options: Options) -> str:
+    used = cards.usable(options.device)[0]
+    capability = f", compute capability {used.capability}" if used.capability else ""
+    lines = [
+        f"Problem {problem.name}: {problem.summary}",
+        "",
+        _TASK.format(languages=_LANGUAGES[used.device]),
+        "",
+        f"Card: {used.name} ({used.device}{capability}).",
+        f"Precision: {_precision(problem, options)}",
+        *(f"Timed on: {_call(shape, used.device)}" for shape in problem.timed),
+    ]
+    if problem.spec:
+        lines += [f"Also checked on: {_call(shape, used.device)}" for shape in problem.spec.check]
+    return "\n".join([*lines, "", "The reference:", "```python", problem.source.rstrip(), "```"])
+
+
+def _call(shape: Shape, device: str) -> str:
+    arguments = ", ".join(f"{key}={value!r}" for key, value in shape.arguments(device).items())
+    return f"get_inputs({arguments})"
+
+
+def _precision(problem: Problem, options: Options) -> str:
+    said = ["Shapes and types must match exactly."]
+    if options.cast == "tf32":
+        said.append("Both sides may use TF32.")
+    elif options.cast != "native":
+        said.append(f"Weights and inputs are cast to {options.cast}.")
+    if options.rules == "kernelbench":
+        said.append("Values must pass allclose at 1e-4, or at 1e-2 for 16-bit types.")
+        return " ".join(said)
+    floors = ", ".join(f"{floor:g} for {name}" for name, floor in WHOLE_FLOORS.items())
+    said.append(
+        f"An output's RMS error over its scale may reach {floors}, or more where the reference "
+        "itself is less exact. Each element has a limit too. Fast math passes."
+    )
+    if problem.spec and problem.spec.arithmetic:
+        said.append(f"Every output gets at least the tolerance of {problem.spec.arithmetic}.")
+    elif options.cast == "native":
+        said.append("TF32 in place of a float32 matrix product fails.")
+    return " ".join(said)

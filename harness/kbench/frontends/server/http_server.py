@@ -1,0 +1,106 @@
+"""The HTTP server: REST and MCP on one port, behind one guard and one queue."""
+
+import socket
+from collections.abc import Callable
+from pathlib import Path
+
+import uvicorn
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from mcp.server.streamable_http_manager import StreamableHTTPASGIApp, StreamableHTTPSessionManager
+from mcp.server.transport_security import RequestBodyLimitMiddleware
+from starlette.exceptions import HTTPException
+from starlette.routing import Route
+
+import kbench
+from kbench.devices import cards
+from kbench.errors import KbenchError, MachineError, UsageError
+from kbench.frontends.server import mcp_server, rest
+from kbench.frontends.server.api import Busy, Fault
+from kbench.frontends.server.guard import Access, Guard
+from kbench.frontends.server.queue import Queue
+from kbench.frontends.server.scope import Scope
+from kbench.schema import text
+
+MAX_BODY_BYTES = 4 << 20  # The largest source, with room for JSON's escapes.
+_WORKERS_PER_GPU = 4  # One has the card while the others build.
+_GRACE_S = 5
+
+
+def application(scope: Scope, queue: Queue, access: Access) -> FastAPI:
+    # Stateless, so that MCP clients carry on after a restart.
+    sessions = StreamableHTTPSessionManager(mcp_server.build(scope, queue.judge), stateless=True)
+    app = FastAPI(
+        title="kbench",
+        version=kbench.__version__,
+        lifespan=lambda app: sessions.run(),
+        docs_url=None,  # Both pages would load scripts from other hosts.
+        redoc_url=None,
+    )
+    app.include_router(rest.routes(scope, queue))
+    app.router.routes.append(Route("/mcp", StreamableHTTPASGIApp(sessions)))
+    for kind in (KbenchError, RequestValidationError, HTTPException):
+        app.add_exception_handler(kind, _explain)
+    app.add_middleware(RequestBodyLimitMiddleware, max_body_size=MAX_BODY_BYTES)
+    app.add_middleware(Guard, access=access)
+    return app
+
+
+def serve(
+    scope: Scope,
+    access: Access,
+    *,
+    port: int,
+    runs: Path,
+    workers: int | None,
+    capacity: int,
+    announce: Callable[[str], None],
+) -> None:
+    """Until SIGINT or SIGTERM. `announce` is given the URL once requests are answered."""
+    cores = len(cards.cores())
+    on_gpus = cards.usable(scope.options.device)[0].device == "cuda"
+    workers = workers or (min(cores, _WORKERS_PER_GPU * len(cards.gpus())) if on_gpus else cores)
+    six = ":" in access.host
+    try:
+        family = socket.AF_INET6 if six else socket.AF_INET
+        listener = socket.create_server((access.host, port), family=family, backlog=2048)
+    except OSError as error:
+        raise MachineError(f"Cannot listen on {access.host}:{port}: {error.strerror}.") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    queue = Queue(runs, workers, capacity)
+    url = f"http://{f'[{access.host}]' if six else access.host}:{listener.getsockname()[1]}"
+
+    class Server(uvicorn.Server):
+        async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+            await super().startup(sockets)
+            if self.started:
+                announce(url)
+
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            queue.leave()  # Else those who wait for a job would hold the server up.
+            await super().shutdown(sockets)
+            queue.close()
+
+    app = application(scope, queue, access)
+    config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_GRACE_S)
+    Server(config).run([listener])
+
+
+async def _explain(request: Request, error: Exception) -> JSONResponse:
+    """Every failure has one form, which never repeats the body."""
+    status, headers = 400, {}
+    if isinstance(error, HTTPException):
+        status, headers = error.status_code, dict(error.headers or {})
+        error = UsageError(error.detail)
+    elif isinstance(error, RequestValidationError):
+        faults = [f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()[:5]]
+        if request.method == "POST" and "json" not in request.headers.get("content-type", ""):
+            faults = ["send JSON, with `Content-Type: application/json`"]
+        error = UsageError(f"Bad request: {text.shorten('; '.join(faults), 1000)}.")
+    elif isinstance(error, Busy):
+        status, headers = 429, {"Retry-After": str(error.retry_after_s)}
+    elif not isinstance(error, UsageError):
+        status = 500
+    assert isinstance(error, KbenchError)
+    return JSONResponse(Fault.of(error).model_dump(), status, headers)

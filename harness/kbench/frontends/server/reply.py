@@ -1,0 +1,137 @@
+"""What a model is told. A reply is small, leads with the result, and holds no seed."""
+
+import json
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from kbench.errors import KbenchError, UsageError
+from kbench.schema import text
+from kbench.schema.verdict import Feedback, Verdict
+
+MAX_BYTES = 16 * 1024
+_ROOM = MAX_BYTES - 768  # The rest is for a protocol's envelope.
+# (characters of a text, items of a list), tried in turn. A launch grid needs three items.
+_CUTS = ((2000, 24), (1500, 12), (1000, 6), (600, 4), (300, 3), (100, 3), (24, 3))
+_LEVELS = ("error", "warning", "note")
+
+
+class Reply(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+    text: str
+    """For the model."""
+    verdict: dict[str, Any] | None = None
+    """Without its seed and samples, and with long texts and lists cut."""
+    is_error: bool = False
+    """The call failed. A verdict, however bad, is never an error."""
+
+    @property
+    def size(self) -> int:
+        """Bytes in the longest common spelling of its JSON."""
+        return len(json.dumps(self.model_dump()))
+
+
+def for_error(error: KbenchError) -> Reply:
+    message = text.shorten(text.printable(str(error)), 1200)
+    if not isinstance(error, UsageError):
+        message += "\nThis is no verdict on the solution."
+    return Reply(text=f"error: {message}", is_error=True)
+
+
+def for_verdict(verdict: Verdict) -> Reply:
+    gist = _gist(verdict)
+    for characters, items in _CUTS:
+        cut = _cut(gist, characters, items)
+        reply = Reply(text=_words(Verdict.model_validate(cut)), verdict=cut)
+        if reply.size < _ROOM:
+            break
+    return reply
+
+
+def for_page(lines: list[str], page: int) -> Reply:
+    """One page of a long text. Pages end with a line, unless the line is very long."""
+    pages, size = [""], 0
+    for line in (f"{text.printable(line)}\n" for line in lines):
+        for piece in (line[start : start + 1000] for start in range(0, len(line), 1000)):
+            cost = len(json.dumps(piece)) - 2
+            if size + cost > _ROOM - 200:
+                pages.append("")
+                size = 0
+            pages[-1] += piece
+            size += cost
+    if page > len(pages):
+        raise UsageError(f"There is no page {page}: the last is {len(pages)}.")
+    more = f"[Page {page} of {len(pages)}. Call again with page={page + 1}.]"
+    return Reply(text=pages[page - 1] + more * (page < len(pages)))
+
+
+def _gist(verdict: Verdict) -> dict[str, Any]:
+    """The verdict with what matters most at the head of each list, where a cut spares it."""
+    gist = verdict.model_dump(mode="json", exclude={"seed"})
+    gist["feedback"].sort(key=lambda item: _LEVELS.index(item["level"]))
+    gist["cases"].sort(key=lambda case: case["result"] == "passed")
+    for case in gist["cases"]:
+        case["outputs"] = case["outputs"] if case["result"] == "failed" else []
+    for timing in gist["timings"]:
+        for side in ("reference", "solution", "other_reference", "other_solution"):
+            timing[side]["samples_us"] = []
+    return gist
+
+
+def _cut(value: Any, characters: int, items: int) -> Any:
+    if isinstance(value, str):
+        return text.shorten(text.printable(value), characters)
+    if isinstance(value, list):
+        return [_cut(item, characters, items) for item in value[:items]]
+    if isinstance(value, dict):
+        return {
+            key: item if key in ("id", "sha256", "created") else _cut(item, characters, items)
+            for key, item in value.items()
+        }
+    if isinstance(value, float):
+        return float(f"{value:.6g}")
+    return value
+
+
+def _words(verdict: Verdict) -> str:
+    lines = [f"{verdict.status}: {verdict.summary}"]
+    for item in verdict.feedback:
+        lines += _feedback(item, repeats=item.message == verdict.summary)
+    for t in verdict.timings:
+        floor = f", floor {t.floor_us:.1f} µs" if t.floor_us else ""
+        lines.append(
+            f"{t.shape}: {t.solution.median_us:.1f} µs, reference {t.reference.median_us:.1f} µs"
+            f"{floor}; speedup {t.speedup:.2f} ({t.interval[0]:.2f} to {t.interval[1]:.2f})"
+        )
+    for k in verdict.kernels[:6]:
+        facts = [f"{k.time_us:.1f} µs", f"launches {k.launches}"]
+        facts += [f"registers {k.registers}"] * bool(k.registers)
+        facts += [f"local memory {k.local_bytes} B"] * bool(k.local_bytes)
+        lines.append(f"{'your' if k.own else 'library'} kernel {k.name}: {', '.join(facts)}")
+    if verdict.log.strip() and verdict.status not in ("compile_error", "passed"):
+        lines += ["What the solution printed:", _quoted(verdict.log.strip())]
+    return "\n".join([*lines, f"Next: {_next_step(verdict)}"])
+
+
+def _feedback(item: Feedback, *, repeats: bool) -> list[str]:
+    place = f" at line {item.line}" if item.line else ""
+    lines = [] if repeats else [f"{item.level}{place}: {item.message}"]
+    lines += [f"At line {item.line}:"] * bool(repeats and item.line)
+    lines += [_quoted(item.excerpt)] * bool(item.excerpt)
+    return lines + [f"Hint: {item.hint}"] * bool(item.hint)
+
+
+def _quoted(untrusted: str) -> str:
+    """Marked on each line, so that it cannot pass for the judge's words."""
+    return "\n".join(f"| {line}" for line in untrusted.splitlines())
+
+
+def _next_step(verdict: Verdict) -> str:
+    if not verdict.ok:
+        return "fix the first error, and send the whole file again."
+    if verdict.status != "passed":
+        return "submit it with submit_kernel, which checks and times it."
+    if not verdict.ranked:
+        return f"get it ranked; it is not, because {verdict.unranked_reason}."
+    return "make it faster, or stop."

@@ -1,0 +1,106 @@
+"""The five tools: their schemas, and what a call of each means."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from kbench.errors import UsageError
+from kbench.frontends.server import briefing, reply
+from kbench.frontends.server.reply import Reply
+from kbench.frontends.server.scope import Scope
+from kbench.schema import text
+from kbench.schema.request import Request
+from kbench.schema.verdict import Mode
+
+Form = Literal["mcp", "openai", "anthropic"]
+
+_PARAMETERS: dict[str, dict[str, Any]] = {
+    "kernel_code": {"type": "string", "description": "The whole Python file, with ModelNew."},
+    "problem": {"type": "string", "description": "A name from list_problems."},
+    "contains": {"type": "string", "description": "Only problems with this in name or summary."},
+    "page": {"type": "integer", "minimum": 1, "description": "Of a long reply; by default 1."},
+}
+_REQUIRED = ("kernel_code", "problem")
+
+
+@dataclass(frozen=True)
+class Tool:
+    description: str
+    parameters: tuple[str, ...] = ("kernel_code", "problem")
+    mode: Mode | None = None
+    """How far it judges a solution, if it does."""
+
+
+TOOLS = {
+    "submit_kernel": Tool(
+        "Build, check and time a solution against the problem's PyTorch reference. Returns the "
+        "verdict, the speedup and the next thing to fix.",
+        mode="full",
+    ),
+    "check_kernel": Tool(
+        "Build a solution and check its outputs, without timing. Quicker than submit_kernel, "
+        "but it is not a submission.",
+        mode="check",
+    ),
+    "compile_kernel": Tool(
+        "Only build a solution, and return the compiler's errors. The quickest, but it checks "
+        "nothing and is not a submission.",
+        mode="compile",
+    ),
+    "get_problem": Tool(
+        "Get a problem's reference code, shapes, precision rules and card. Call this first.",
+        ("problem", "page"),
+    ),
+    "list_problems": Tool("List the problems, each with a summary.", ("contains", "page")),
+}
+
+
+def schemas(form: Form, *, bound: bool) -> list[dict[str, Any]]:
+    """`bound` leaves out the parameter `problem`."""
+    found: list[dict[str, Any]] = []
+    for name, tool in TOOLS.items():
+        shown = [key for key in tool.parameters if not (bound and key == "problem")]
+        schema = {
+            "type": "object",
+            "properties": {key: _PARAMETERS[key] for key in shown},
+            "required": [key for key in shown if key in _REQUIRED],
+            "additionalProperties": False,
+        }
+        head = {"name": name, "description": tool.description}
+        if form == "openai":
+            found.append({"type": "function", "function": head | {"parameters": schema}})
+        else:
+            found.append(head | {"inputSchema" if form == "mcp" else "input_schema": schema})
+    return found
+
+
+def prepare(scope: Scope, name: str, arguments: object) -> Reply | Request:
+    """The reply to a call, or the request whose verdict answers it. A bad call raises."""
+    given = _validate(name, arguments)
+    if name == "list_problems":
+        lines = [f"{n}: {text.shorten(summary, 120)}" for n, summary in scope.summaries().items()]
+        lines = [line for line in lines if given.get("contains", "").lower() in line.lower()]
+        return reply.for_page([f"Problems: {len(lines)}", *lines], given.get("page", 1))
+    problem = scope.problem(given.get("problem"))
+    if name == "get_problem":
+        lines = briefing.describe(problem, scope.options).split("\n")
+        return reply.for_page(lines, given.get("page", 1))
+    return scope.request(given["kernel_code"], problem, mode=TOOLS[name].mode)
+
+
+def _validate(name: str, arguments: object) -> dict[str, Any]:
+    if name not in TOOLS:
+        raise UsageError(f"There is no tool {name[:100]!r}. The tools: {', '.join(TOOLS)}.")
+    known = TOOLS[name].parameters
+    if not isinstance(arguments, dict):
+        raise UsageError(f"The arguments of {name} must be a JSON object.")
+    given = {key: value for key, value in arguments.items() if value is not None}
+    for key, value in given.items():
+        if key not in known:
+            raise UsageError(f"{name} has no argument {key[:100]!r}. It takes {', '.join(known)}.")
+        if key == "page" and (type(value) is not int or value < 1):
+            raise UsageError("`page` must be an integer from 1.")
+        if key != "page" and not isinstance(value, str):
+            raise UsageError(f"`{key}` must be a string.")
+    if "kernel_code" in known and "kernel_code" not in given:
+        raise UsageError("`kernel_code` is missing. Pass the whole Python file in it.")
+    return given

@@ -1,0 +1,1 @@
+"""What goes into an evaluation and what comes out. No torch here, and no files."""

@@ -1,0 +1,93 @@
+"""A problem as text: a KernelBench file, and what `problem.toml` adds to it. No torch here."""
+
+import ast
+import hashlib
+import warnings
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from kbench.errors import ProblemError
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, defer_build=True
+    )
+
+
+class Shape(_Strict):
+    name: str
+    args: dict[str, Any] = {}
+    """Keyword arguments of `get_inputs`."""
+    cpu: dict[str, Any] = {}
+    """Overrides of `args` on the CPU."""
+    flops: float | None = None
+
+    def arguments(self, device: str) -> dict[str, Any]:
+        return self.args | self.cpu if device == "cpu" else self.args
+
+    def label(self, device: str) -> str:
+        return f"{self.name} (small)" if device == "cpu" and self.cpu else self.name
+
+
+class Spec(_Strict):
+    """The contents of `problem.toml`."""
+
+    schema_version: Literal[1]
+    summary: str = ""
+    arithmetic: Literal["tf32", "fp16", "bf16"] | None = None
+    """Every output gets at least this type's tolerance."""
+    timed: list[Shape] = Field(min_length=1)
+    check: list[Shape] = []
+
+
+class Problem(_Strict):
+    name: str
+    source: str
+    """Python that defines `Model`, `get_inputs` and `get_init_inputs`."""
+    spec: Spec | None = None
+    mistakes: str = ""
+    """Python with known wrong models. It shapes feedback only, and is no part of the hash."""
+
+    @classmethod
+    def from_path(cls, path: str | Path, name: str | None = None) -> "Problem":
+        """Read a KernelBench file, or a folder with `model.py` and perhaps `problem.toml`."""
+        from kbench.formats import native
+
+        return native.read_problem(Path(path).absolute(), name)
+
+    @property
+    def sha256(self) -> str:
+        spec = (
+            self.spec.model_dump_json(exclude={"summary"}, exclude_defaults=True)
+            if self.spec
+            else ""
+        )
+        return hashlib.sha256((self.source + spec).encode()).hexdigest()
+
+    @property
+    def timed(self) -> list[Shape]:
+        return self.spec.timed if self.spec else [Shape(name="default")]
+
+    @property
+    def summary(self) -> str:
+        if self.spec and self.spec.summary:
+            return self.spec.summary
+        tree = self.parse()
+        models = [n for n in tree.body if isinstance(n, ast.ClassDef) and n.name == "Model"]
+        docstring = ast.get_docstring(tree) or (models and ast.get_docstring(models[-1])) or ""
+        return " ".join(docstring.split("\n\n")[0].split())
+
+    def parse(self) -> ast.Module:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return ast.parse(self.source)
+        except (SyntaxError, ValueError) as error:
+            raise ProblemError(f"The problem {self.name} is not Python: {error}.") from None
+
+
+def describe(error: ValidationError) -> str:
+    """A validation error on one line."""
+    return "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()[:5])

@@ -1,0 +1,70 @@
+"""Medians, their confidence intervals, and when to stop measuring. Plain numbers only."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+from kbench.schema.verdict import Times
+
+_Z = 1.96  # 95%.
+NARROW = 0.004  # The half width, as a share of the speedup, at which measuring stops.
+CARD_OFFSET_US = 0.25  # How far all samples of one process on a card may be off.
+
+
+def describe(samples: Sequence[float]) -> Times:
+    return Times(
+        median_us=statistics.median(samples),
+        mean_us=statistics.fmean(samples),
+        stdev_us=statistics.stdev(samples) if len(samples) > 1 else 0.0,
+        min_us=min(samples),
+        max_us=max(samples),
+        samples_us=[round(sample, 3) for sample in samples],
+    )
+
+
+def median_interval(samples: Sequence[float]) -> tuple[float, float]:
+    """By rank, which assumes nothing about the distribution."""
+    ordered = sorted(samples)
+    rank = max(math.floor((len(ordered) - _Z * math.sqrt(len(ordered))) / 2), 0)
+    return ordered[rank], ordered[-1 - rank]
+
+
+def time(times: Times, offset: float) -> tuple[float, float, float]:
+    """The median and the ends of its interval, with an `offset` as in `speedup`."""
+    middle = times.median_us
+    down, up = _reach(middle, times.samples_us, offset)
+    return middle, middle * math.exp(-down), middle * math.exp(up)
+
+
+def _reach(middle: float, samples: Sequence[float], offset: float) -> tuple[float, float]:
+    """How far the median's interval reaches down and up, as logarithms."""
+    shared = math.log1p(offset / middle)
+    down, up = (math.hypot(math.log(end / middle), shared) for end in median_interval(samples))
+    return down, up
+
+
+def speedup(
+    reference: Sequence[float], solution: Sequence[float], offset: float = 0.0
+) -> tuple[float, float, float]:
+    """The ratio of the medians of positive samples, and the ends of its interval.
+
+    `offset` is an error of each side that all its samples share, and so do not show.
+    """
+    top, bottom = statistics.median(reference), statistics.median(solution)
+    top_down, top_up = _reach(top, reference, offset)
+    bottom_down, bottom_up = _reach(bottom, solution, offset)
+    down, up = math.hypot(top_down, bottom_up), math.hypot(top_up, bottom_down)
+    return top / bottom, top / bottom * math.exp(-down), top / bottom * math.exp(up)
+
+
+def combine(speedups: Sequence[tuple[float, float, float]]) -> tuple[float, float, float]:
+    """The geometric mean of independent speedups, and the ends of its interval."""
+    mean = statistics.geometric_mean(value for value, _, _ in speedups)
+    down = math.hypot(*(math.log(value / low) for value, low, _ in speedups)) / len(speedups)
+    up = math.hypot(*(math.log(high / value) for value, _, high in speedups)) / len(speedups)
+    return mean, mean * math.exp(-down), mean * math.exp(up)
+
+
+def narrow_enough(reference: Sequence[float], solution: Sequence[float]) -> bool:
+    value, low, high = speedup(reference, solution)
+    return (high - low) / 2 <= NARROW * value

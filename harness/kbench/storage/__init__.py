@@ -1,0 +1,1 @@
+"""What kbench keeps on disk: runs, locks and the cache."""

@@ -1,0 +1,84 @@
+"""Runs on disk: one folder for each verdict, with the source and the log."""
+
+import json
+import os
+import secrets
+import shutil
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from kbench.errors import MachineError, UsageError
+from kbench.schema.problem import describe
+from kbench.schema.verdict import Verdict
+
+Stored = TypeVar("Stored", bound=BaseModel)
+RUNS = Path("runs")
+VERDICT, SOURCE, LOG = "verdict.json", "solution.py", "log.txt"
+
+
+def save(verdict: Verdict, source: str, runs: Path = RUNS) -> Path:
+    """Store a run as `runs/<id>`. It appears whole or not at all."""
+    draft, folder = runs / f".{verdict.id}.{secrets.token_hex(4)}", runs / verdict.id
+    files = {VERDICT: verdict.model_dump_json(indent=1), SOURCE: source, LOG: verdict.log}
+    try:
+        draft.mkdir(parents=True)
+        for name, content in files.items():
+            _write(draft / name, content)
+        draft.rename(folder)
+    except OSError as error:
+        shutil.rmtree(draft, ignore_errors=True)
+        raise MachineError(f"Cannot store the run under {runs}: {error.strerror}.") from None
+    return folder
+
+
+def write_atomically(path: Path, content: str) -> None:
+    """Replace a file, so that a reader sees the old content or the new."""
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _write(draft, content)
+        draft.replace(path)
+    except OSError as error:
+        if draft.exists():
+            draft.unlink()
+        raise MachineError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def load(path: Path) -> Verdict:
+    """Read a verdict from its file or its run's folder."""
+    return read(path / VERDICT if path.is_dir() else path, Verdict)
+
+
+def read(file: Path, kind: type[Stored]) -> Stored:
+    """Read any stored file that has a schema version."""
+    try:
+        data = json.loads(file.read_bytes())
+        version = data.get("schema_version") if isinstance(data, dict) else None
+        if isinstance(version, int) and version > 1:
+            raise UsageError(f"{file} has schema version {version}: upgrade kbench to read it.")
+        return kind.model_validate(data)
+    except OSError as error:
+        raise UsageError(f"Cannot read {file}: {error.strerror}.") from None
+    except ValidationError as error:
+        raise UsageError(f"{file} is not a {kind.__name__.lower()}: {describe(error)}.") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{file} is damaged: {error}.") from None
+
+
+def find(runs: Path = RUNS) -> list[Path]:
+    """The folders of all whole runs below `runs`, oldest first."""
+    found = []
+    for parent, folders, files in os.walk(runs):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        if VERDICT in files:
+            found.append(Path(parent))
+    return sorted(found, key=lambda folder: folder.name)
+
+
+def _write(path: Path, content: str) -> None:
+    with path.open("w", encoding="utf-8") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
