@@ -4,10 +4,10 @@ import logging
 import os
 from typing import Any
 
-from kbench import client
 from kbench.errors import UsageError
 from kbench.frontends.batch import results
 from kbench.frontends.batch.results import KernelExecResult
+from kbench.frontends.executor import Executor
 from kbench.schema import text
 from kbench.schema.problem import Problem
 from kbench.schema.request import Request
@@ -62,7 +62,7 @@ def eval_kernel_against_ref(
         timeout=timeout,
         **_place(device),
     )
-    verdict = client.evaluate(request)
+    verdict = Executor().evaluate(request)
     if verbose:
         _log.warning("kbench: %s: %s", verdict.status, text.printable(verdict.summary))
     result = results.from_verdict(verdict)

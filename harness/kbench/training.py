@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from kbench import client
 from kbench.errors import UsageError
 from kbench.formats import catalog
+from kbench.frontends.executor import Executor
 from kbench.schema import text
 from kbench.schema.problem import Problem
 from kbench.schema.request import Request
@@ -65,4 +65,4 @@ def compute_score(
     else:
         problem = Problem(name=str(data_source), source=text.normalise(ground_truth))
         problem.parse()
-    return reward(client.evaluate(Request.from_text(solution_str, problem, **(options or {}))))
+    return reward(Executor().evaluate(Request.from_text(solution_str, problem, **(options or {}))))

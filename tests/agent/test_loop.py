@@ -14,6 +14,7 @@ from kbench.frontends.agent import conversation
 from kbench.frontends.agent.endpoint import Endpoint, EndpointError
 from kbench.frontends.agent.folder import Folder
 from kbench.frontends.agent.loop import Agent, Budget
+from kbench.frontends.executor import Executor
 from kbench.storage import store
 from service.serving import verdict
 
@@ -41,7 +42,10 @@ def solve(tmp_path):
         with endpoint(*script) as model:
             solve.requests = model.requests
             agent = Agent(
-                Endpoint(model.url, name), tmp_path, Budget(**budget), Options(device="cpu")
+                Endpoint(model.url, name),
+                tmp_path,
+                Budget(**budget),
+                Executor(Options(device="cpu")),
             )
             return agent.solve(judging.problem())
 

@@ -1,8 +1,7 @@
-"""The bookkeeping of a batch, over a pool that answers as each source tells it to."""
+"""The bookkeeping of a batch, over an executor that answers as each source tells it to."""
 
 import hashlib
 import json
-from concurrent.futures import Future
 from pathlib import Path
 
 import pytest
@@ -10,6 +9,7 @@ from batch import support
 from kbench import errors
 from kbench.frontends.batch import driver, exports, samples, sources
 from kbench.frontends.batch.folder import RunFolder
+from kbench.frontends.executor import MAX_TRIES, Executor
 from kbench.schema.request import Options
 from kbench.schema.verdict import Identity
 from kbench.storage import store
@@ -18,35 +18,29 @@ pytestmark = pytest.mark.usefixtures("checkout")
 RUN = Path("run")
 
 
-class ScriptedPool:
+class Scripted(Executor):
     device = "cuda"
 
-    def __init__(self):
+    def __init__(self, options):
+        super().__init__(options, jobs=1)
         self.asked = []
 
-    def has_room(self):
-        return True
-
-    def submit(self, request):
+    def _try(self, request, *_):
         self.asked.append(request.source)
-        future = Future()
         if request.source == "lost once" and self.asked.count(request.source) == 1:
-            future.set_exception(errors.HarnessError("lost"))
-        elif hasattr(errors, request.source):
-            future.set_exception(getattr(errors, request.source)("a fault"))
-        else:
-            made = support.verdict("", "", None if request.source == "wrong" else 2.0)
-            digest = hashlib.sha256(request.source.encode()).hexdigest()
-            made.problem = Identity(name=request.problem.name, sha256=request.problem.sha256)
-            made.solution = Identity(name=request.name, sha256=digest)
-            future.set_result(made)
-        return future
+            raise errors.HarnessError("lost")
+        if hasattr(errors, request.source):
+            raise getattr(errors, request.source)("a fault")
+        made = support.verdict("", "", None if request.source == "wrong" else 2.0)
+        digest = hashlib.sha256(request.source.encode()).hexdigest()
+        made.problem = Identity(name=request.problem.name, sha256=request.problem.sha256)
+        made.solution = Identity(name=request.name, sha256=digest)
+        return made
 
 
 def judge(source=RUN, again=False, **options):
-    pool = ScriptedPool()
-    tally = driver.run(sources.find(source), RunFolder(RUN), Options(**options), pool, again=again)
-    return tally, pool.asked
+    executor = Scripted(Options(**options))
+    return driver.run(sources.find(source), RunFolder(RUN), executor, again=again), executor.asked
 
 
 def written(name):
@@ -74,11 +68,17 @@ def test_a_fault_is_no_verdict_and_stops_nothing():
         support.sample(RUN, 1, number, source)
     (RUN / "level_1_problem_1_sample_4_kernel.py").symlink_to("nowhere")
     tally, asked = judge()
-    assert (asked.count("ProblemError"), asked.count("HarnessError")) == (1, driver.MOST_TRIES)
+    assert (asked.count("ProblemError"), asked.count("HarnessError")) == (1, MAX_TRIES)
     assert (tally.statuses, len(tally.skipped)) == ({"passed": 2}, 3)
     assert [entry["sample_id"] for entry in written(exports.RESULTS)["1"]] == [2, 3]
     assert "No such file" in samples.load(RunFolder(RUN)).not_judged[-1].fault
     assert set(judge()[1]) == {"ProblemError", "HarnessError"}
+
+
+def test_a_batch_is_judged_problem_by_problem():
+    rows = [{"level": 1, "problem_id": p, "solution": f"{p}{s}"} for s in "ab" for p in (2, 1)]
+    source = support.write(Path("rows.jsonl"), "\n".join(map(json.dumps, rows)))
+    assert judge(source)[1] == ["2a", "2b", "1a", "1b"]
 
 
 def test_a_solution_keeps_its_sample_id_whatever_comes_or_fails():

@@ -6,15 +6,23 @@ import sqlite3
 import pytest
 from judging import request
 from kbench import client
-from kbench.errors import HarnessError, MachineError, ProblemError, UsageError
+from kbench.errors import (
+    HarnessError,
+    MachineError,
+    MissingBackEnd,
+    ProblemError,
+    UsageError,
+    WorkerError,
+)
+from kbench.frontends.executor import Executor
 from kbench.frontends.server.jobs import Jobs
-from kbench.frontends.server.queue import JOBS, MOST_STARTS, Queue
+from kbench.frontends.server.queue import JOBS, MAX_STARTS, Queue
 from kbench.storage import store
 from service.serving import verdict
 
 
 def outcome(runs, id=None):
-    queue = Queue(runs, workers=1, capacity=1)
+    queue = Queue(runs, Executor(jobs=1), capacity=1)
     try:
         return asyncio.run(queue.wait(id or queue.submit(request()), 20))
     finally:
@@ -24,8 +32,10 @@ def outcome(runs, id=None):
 @pytest.mark.parametrize(
     ("script", "fault"),
     [
-        ([HarnessError("killed"), verdict()], None),
-        ([HarnessError("killed"), HarnessError("again")], HarnessError),
+        ([HarnessError("killed"), HarnessError("again"), verdict()], None),
+        ([HarnessError("killed")] * 3, HarnessError),
+        ([WorkerError("tampered")] * 3, WorkerError),
+        ([MissingBackEnd("no tilelang")], MissingBackEnd),
         ([ProblemError("faulty")], ProblemError),
         ([KeyError("a bug")], HarnessError),
     ],
@@ -61,7 +71,7 @@ def test_a_kill_around_storing_leaves_one_run(tmp_path, already_stored):
 def test_a_job_under_which_servers_keep_dying_fails(tmp_path):
     jobs = Jobs(tmp_path / JOBS)
     id = jobs.add(request(), None)
-    for _ in range(MOST_STARTS):
+    for _ in range(MAX_STARTS):
         jobs.start(id)
     jobs.close()
     assert "died" in outcome(tmp_path, id).fault.message

@@ -3,7 +3,7 @@ import signal
 import subprocess
 
 import pytest
-from judging import eventually
+from judging import eventually, problem
 from kbench import training
 from kbench.storage import store
 from service import serving
@@ -110,6 +110,16 @@ def test_submit_to_a_server_that_alone_has_the_problem(http, tmp_path):
     for more, says in (((), "token"), (("--seed", "1"), "--seed"), (("--server", "x"), "URL")):
         refused = serving.kbench(tmp_path, *words, *more)
         assert refused.returncode == 2 and says in refused.stderr
+
+
+def test_a_batch_is_judged_through_a_queue_shorter_than_itself(http, tmp_path):
+    rows = [{"problem": "relu", "solution": code} for code in (RIGHT, WRONG, "(", RIGHT)]
+    (serving.workplace(tmp_path) / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    words = ("eval", "rows.jsonl", "--check-only", "--json", "-j", 4, "--server", http.url)
+    done = serving.kbench(tmp_path, *words, KBENCH_TOKEN=TOKEN)
+    assert json.loads(done.stdout)["statuses"] == {"correct": 2, "incorrect": 1, "invalid": 1}
+    (tmp_path / "problems/relu.py").write_text(problem("return x").source)
+    assert "another version" in serving.kbench(tmp_path, *words, KBENCH_TOKEN=TOKEN).stderr
 
 
 def test_a_trainer_uses_a_server(http, monkeypatch):

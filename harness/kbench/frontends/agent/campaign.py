@@ -1,9 +1,7 @@
 """One agent on a set of problems."""
 
 import fnmatch
-import threading
 from collections.abc import Iterator
-from queue import Empty, SimpleQueue
 
 from kbench.errors import KbenchError, UsageError
 from kbench.formats import catalog
@@ -28,35 +26,11 @@ def select(words: list[str]) -> list[Problem]:
 
 
 def solve_all(
-    agent: Agent, problems: list[Problem], jobs: int
+    agent: Agent, problems: list[Problem]
 ) -> Iterator[tuple[Problem, Trajectory | KbenchError]]:
     """Each problem's ending, as it comes. One's fault spares the rest; the endpoint's raises."""
-    waiting: SimpleQueue[Problem] = SimpleQueue()
-    ended: SimpleQueue[tuple[Problem, Trajectory | Exception]] = SimpleQueue()
-    for problem in problems:
-        waiting.put(problem)
-
-    def work() -> None:
-        while not agent.cancel.is_set():
-            try:
-                problem = waiting.get_nowait()
-            except Empty:
-                return
-            try:
-                ended.put((problem, agent.solve(problem)))
-            except Exception as error:
-                ended.put((problem, error))
-
-    # Not a pool: at exit that would wait for a model's reply, and all else is already on disk.
-    for _ in range(min(jobs, len(problems))):
-        threading.Thread(target=work, daemon=True).start()
-    try:
-        for _ in problems:
-            problem, ending = ended.get()
-            if not isinstance(ending, Trajectory | KbenchError) or (
-                isinstance(ending, EndpointError) and not isinstance(ending, TooLong)
-            ):
+    with agent.executor as executor:
+        for problem, ending in executor.map(agent.solve, problems):
+            if isinstance(ending, EndpointError) and not isinstance(ending, TooLong):
                 raise ending
             yield problem, ending
-    finally:
-        agent.cancel.set()

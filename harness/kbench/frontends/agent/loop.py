@@ -5,24 +5,23 @@ The trajectory on disk is the loop's whole state, so starting again resumes.
 
 import json
 import math
-import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 
-from kbench import client
 from kbench.errors import Cancelled, UsageError
 from kbench.frontends.agent import conversation
 from kbench.frontends.agent.endpoint import Endpoint, NoTools, OutOfTime, TooLong
 from kbench.frontends.agent.folder import Folder
 from kbench.frontends.agent.trajectory import Call, Outcome, Stop, Trajectory, Turn
+from kbench.frontends.executor import Executor
 from kbench.frontends.server import briefing, reply, tools
 from kbench.frontends.server.reply import Reply
 from kbench.frontends.server.scope import Scope
 from kbench.schema.problem import Problem
-from kbench.schema.request import Options, Request
+from kbench.schema.request import Request
 from kbench.schema.verdict import Identity, Verdict
 
 _MOST_CALLS = 8  # In one turn. A model that repeats itself must not hold the card for hours.
@@ -57,10 +56,9 @@ class Agent:
     endpoint: Endpoint
     run: Path
     budget: Budget = Budget()
-    options: Options = field(default_factory=Options)
+    executor: Executor = field(default_factory=Executor)
     tools: bool = True
     on_turn: Callable[[Trajectory, Turn], None] = lambda trajectory, turn: None
-    cancel: threading.Event = field(default_factory=threading.Event)
 
     def solve(self, problem: Problem) -> Trajectory:
         folder = Folder(self.run, problem.name)
@@ -71,17 +69,17 @@ class Agent:
 class _Attempt:
     def __init__(self, agent: Agent, problem: Problem, folder: Folder) -> None:
         self._agent, self._folder = agent, folder
-        self._scope = Scope(agent.options, problem)
+        self._scope = Scope(agent.executor.options, problem)
         self._skipped = 0  # Early turns that no longer fit the model.
         fresh = Trajectory(
             created=datetime.now(UTC),
             problem=Identity(name=problem.name, sha256=problem.sha256),
             model=agent.endpoint.model,
-            rules=agent.options.rules,
-            precision=agent.options.precision,
+            rules=agent.executor.options.rules,
+            precision=agent.executor.options.precision,
             tools=agent.tools,
             system=conversation.system(tools=agent.tools),
-            prompt=briefing.describe(problem, agent.options),
+            prompt=briefing.describe(problem, agent.executor.options),
         )
         self._trajectory = folder.load() or fresh
         for key in ("problem", "model", "rules", "precision"):
@@ -135,7 +133,7 @@ class _Attempt:
         # The prompt already holds what the other tools would tell.
         schemas = tools.schemas("openai", bound=True)
         judging = [s for s in schemas if tools.TOOLS[s["function"]["name"]].mode]
-        while not self._agent.cancel.is_set():
+        while not self._agent.executor.cancel.is_set():
             try:
                 return self._agent.endpoint.ask(
                     len(trajectory.turns) + 1,
@@ -143,7 +141,7 @@ class _Attempt:
                     judging if trajectory.tools else [],
                     most_tokens=min(left, budget.reply_tokens),
                     deadline=deadline,
-                    cancel=self._agent.cancel,
+                    cancel=self._agent.executor.cancel,
                 )
             except NoTools:
                 if trajectory.turns:
@@ -187,7 +185,7 @@ class _Attempt:
     def _judge(self, request: Request) -> Verdict:
         trajectory = self._trajectory
         named = request.model_copy(update={"name": trajectory.model})
-        verdict = client.evaluate(named, cancel=self._agent.cancel)
+        verdict = self._agent.executor.evaluate(named)
         kept = trajectory.kept
         if verdict.mode == "full" and (not kept or Outcome.of(verdict).merit >= kept.merit):
             self._folder.keep(trajectory, verdict, request.source)

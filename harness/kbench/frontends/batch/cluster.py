@@ -1,29 +1,28 @@
-"""A pool over a Ray cluster: one actor for each GPU, or without GPUs for each node.
+"""An executor over a Ray cluster: one actor for each GPU, or without GPUs for each node.
 
-An actor judges a whole request, so both sides are timed on its card. Only the driver stores
-verdicts and decides on retries, which is why Ray's own retries are off.
+An actor judges whole requests, several at once, so both sides are timed on its card. Only the
+driver stores verdicts and decides on retries, so Ray's own retries stay off.
 """
 
-import contextlib
 import logging
 import os
 import socket
+import threading
 import time
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import kbench
-from kbench import errors
-from kbench.errors import HarnessError, KbenchError, MachineError
-from kbench.frontends.batch.pool import default_jobs
+from kbench.client import Progress
+from kbench.errors import Cancelled, HarnessError, KbenchError, MachineError
+from kbench.frontends.executor import JOBS_PER_GPU, Executor
 from kbench.schema import text
 from kbench.schema.request import Options, Request
 from kbench.schema.verdict import Verdict
 
 PATIENCE_S = 300  # Without any worker. A node may be booting, or its GPUs held by another job.
 _SURVEY_S = 2  # Between looks for nodes that came or went.
-_MOST_STARTS = 3  # In a row, of an actor that never answers.
 _CONNECT_S = 10
 
 
@@ -31,141 +30,114 @@ class _Judge:
     def version(self) -> str:
         return kbench.__version__
 
-    def judge(self, request: str) -> tuple[str, str]:
-        """The verdict as JSON; or an error's class and message."""
+    def judge(self, request: str) -> str | KbenchError:
         try:
-            return "", kbench.evaluate(Request.model_validate_json(request)).model_dump_json()
+            return kbench.evaluate(Request.model_validate_json(request)).model_dump_json()
         except KbenchError as error:
-            return type(error).__name__, f"On {socket.gethostname()}: {error}"
+            return type(error)(f"On {socket.gethostname()}: {error}")
 
 
 @dataclass
 class _Worker:
-    node: str
+    actor: Any
+    version: Future[str]
     jobs: int
-    actor: Any = None
-    greeting: Future[str] = field(default_factory=Future)
-    starts: int = 0
-    lost: str = ""
-    running: list[Future[Verdict]] = field(default_factory=list)
-
-    @property
-    def ready(self) -> bool:
-        return not self.lost and self.greeting.done() and not self.greeting.exception()
+    running: list[str] = field(default_factory=list)
+    """The problem of each evaluation in flight."""
+    lost: bool = False
 
 
-class RayPool:
+class RayExecutor(Executor):
+    device: Literal["cpu", "cuda"] = "cpu"
+
     def __init__(self, address: str, options: Options, jobs: int | None = None) -> None:
         """`jobs` is the number of evaluations in flight on each worker."""
-        self._ray, self._jobs = _connect(address), jobs
-        has_gpus = options.device != "cpu" and self._ray.cluster_resources().get("GPU", 0) > 0
-        self.device: Literal["cpu", "cuda"] = "cuda" if has_gpus else "cpu"
-        if options.device == "cuda" and not has_gpus and options.mode != "compile":
+        super().__init__(options, jobs)
+        self._ray, self._lock = _connect(address), threading.Lock()
+        if options.device != "cpu" and self._ray.cluster_resources().get("GPU", 0) > 0:
+            self.device = "cuda"
+        elif options.device == "cuda" and options.mode != "compile":
             self._ray.shutdown()
             raise MachineError(f"The Ray cluster at {address} has no GPU. Pass --device cpu.")
         self._workers: dict[tuple[str, int], _Worker] = {}
         self._surveyed, self._last_served = -float("inf"), time.monotonic()
 
-    def has_room(self) -> bool:
-        if time.monotonic() - self._surveyed > _SURVEY_S:
-            self._survey()
-        return self._freest() is not None
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self.cancel.set()
+            self._ray.shutdown()  # The actors end with their owner, and evaluations with them.
 
-    def submit(self, request: Request) -> Future[Verdict]:
-        result: Future[Verdict] = Future()
-        if (worker := self._freest()) is None:
-            result.set_exception(HarnessError("The Ray worker was lost."))
-            return result
-        actor = worker.actor
+    def capacity(self) -> int:
+        with self._lock:
+            return sum(worker.jobs for worker in self._ready())
 
-        def deliver(answer: Future[tuple[str, str]]) -> None:
-            try:
-                kind, content = answer.result()
-                if not kind:
-                    result.set_result(Verdict.model_validate_json(content))
-                else:
-                    result.set_exception(getattr(errors, kind, HarnessError)(content))
-            except Exception as error:
-                if worker.actor is actor:
-                    worker.lost = _cause(error)
-                result.set_exception(HarnessError(f"A Ray worker was lost: {_cause(error)}"))
-
+    def _try(self, request: Request, progress: Progress | None, cancel: threading.Event) -> Verdict:
         if request.options.device == "auto":  # A node that has lost its card must not use its CPU.
             options = request.options.model_copy(update={"device": self.device})
             request = request.model_copy(update={"options": options})
-        worker.running.append(result)
-        actor.judge.remote(request.model_dump_json()).future().add_done_callback(deliver)
-        return result
+        problem = request.problem.name
+        while True:
+            with self._lock:
+                if free := [w for w in self._ready() if len(w.running) < w.jobs]:
+                    # First a worker that has the problem prepared, then the least busy.
+                    worker = min(free, key=lambda w: (problem not in w.running, len(w.running)))
+                    worker.running.append(problem)
+                    pending = worker.actor.judge.remote(request.model_dump_json()).future()
+                    break
+            time.sleep(0.2)
+        try:
+            answer = pending.result()
+        except Exception as error:
+            worker.lost = True
+            raise HarnessError(f"A Ray worker was lost: {_cause(error)}") from None
+        finally:
+            worker.running.remove(problem)
+        if isinstance(answer, KbenchError):
+            raise answer
+        return Verdict.model_validate_json(answer)
 
-    def close(self) -> None:
-        self._ray.shutdown()  # The actors end with their owner, and the judges with the actors.
-
-    def _freest(self) -> _Worker | None:
-        for worker in self._workers.values():
-            worker.running = [future for future in worker.running if not future.done()]
-        free = [w for w in self._workers.values() if w.ready and len(w.running) < w.jobs]
-        freest = min(free, key=lambda w: len(w.running) / w.jobs, default=None)
-        if freest and (version := freest.greeting.result()) != kbench.__version__:
+    def _ready(self) -> list[_Worker]:
+        if self.cancel.is_set():
+            raise Cancelled("The batch was stopped.")
+        if time.monotonic() - self._surveyed > _SURVEY_S:
+            self._survey()
+        started = [w for w in self._workers.values() if w.version.done() and not w.lost]
+        failures = [failure for w in started if (failure := w.version.exception())]
+        if failures and len(failures) == len(self._workers):
+            raise MachineError(f"No worker starts. Is kbench on every node? {_cause(failures[0])}")
+        ready = [worker for worker in started if not worker.version.exception()]
+        if others := {worker.version.result() for worker in ready} - {kbench.__version__}:
             raise MachineError(
-                f"A node has kbench {version} and this machine {kbench.__version__}. "
+                f"A node has kbench {others.pop()} and this machine {kbench.__version__}. "
                 "Install one version everywhere."
             )
-        return freest
+        if ready or any(worker.lost for worker in self._workers.values()):
+            self._last_served = time.monotonic()
+        elif time.monotonic() - self._last_served > PATIENCE_S:
+            raise MachineError(f"The Ray cluster has had no free worker for {PATIENCE_S} s.")
+        return ready
 
     def _survey(self) -> None:
-        self._surveyed = time.monotonic()
+        """Start a worker wherever there is none, or a lost one. Ray ends an actor that we drop."""
         try:
-            places = self._places()
+            nodes = [node for node in self._ray.nodes() if node["Alive"]]
         except Exception as error:
             raise MachineError(f"The Ray cluster does not answer: {_cause(error)}") from None
-        self._workers = {
-            place: self._workers.get(place) or _Worker(place[0], jobs)
-            for place, jobs in places.items()
-        }
-        for worker in self._workers.values():
-            if worker.greeting.done() and (failure := worker.greeting.exception()):
-                worker.lost = _cause(failure)
-            elif worker.ready:
-                worker.starts, self._last_served = 0, self._surveyed
-            if (worker.actor is None or worker.lost) and worker.starts < _MOST_STARTS:
-                self._start(worker)
-        if self._workers and all(causes := [w.lost for w in self._workers.values()]):
-            raise MachineError(f"No Ray worker starts. Is kbench on every node? {causes[0]}")
-        if self._surveyed - self._last_served > PATIENCE_S:
-            raise MachineError(f"The Ray cluster has had no free worker for {PATIENCE_S} s.")
-
-    def _places(self) -> dict[tuple[str, int], int]:
-        """For each node and card, the number of evaluations that it takes at once."""
-        places = {}
-        for node in (node for node in self._ray.nodes() if node["Alive"]):
+        before = {place: worker for place, worker in self._workers.items() if not worker.lost}
+        self._workers, self._surveyed, on_gpus = {}, time.monotonic(), self.device == "cuda"
+        for node in nodes:
             cores, gpus = (int(node["Resources"].get(kind, 0)) for kind in ("CPU", "GPU"))
-            if self.device == "cuda":
-                for card in range(gpus):
-                    places[node["NodeID"], card] = self._jobs or default_jobs(cores // gpus, 1)
-            elif cores:
-                places[node["NodeID"], 0] = self._jobs or default_jobs(cores, 0)
-        return places
+            jobs = self.jobs or (JOBS_PER_GPU if on_gpus else cores)
+            for place in ((node["NodeID"], n) for n in range(gpus if on_gpus else bool(cores))):
+                self._workers[place] = before.get(place) or self._start(node["NodeID"], jobs)
 
-    def _start(self, worker: _Worker) -> None:
+    def _start(self, node: str, jobs: int) -> _Worker:
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-        if worker.actor is not None:
-            with contextlib.suppress(Exception):  # It is most likely dead already.
-                self._ray.kill(worker.actor)
-        worker.actor = (
-            self._ray.remote(_Judge)
-            .options(
-                num_cpus=0,
-                num_gpus=int(self.device == "cuda"),
-                max_concurrency=worker.jobs,
-                max_restarts=0,
-                max_task_retries=0,
-                scheduling_strategy=NodeAffinitySchedulingStrategy(worker.node, soft=False),
-            )
-            .remote()
-        )
-        worker.greeting = worker.actor.version.remote().future()
-        worker.starts, worker.lost = worker.starts + 1, ""
+        here = NodeAffinitySchedulingStrategy(node, soft=False)
+        needs = {"num_cpus": 0, "num_gpus": int(self.device == "cuda"), "max_concurrency": jobs}
+        actor = self._ray.remote(_Judge).options(scheduling_strategy=here, **needs).remote()
+        return _Worker(actor, actor.version.remote().future(), jobs)
 
 
 def _connect(address: str) -> Any:

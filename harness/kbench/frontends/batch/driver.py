@@ -3,22 +3,18 @@
 import contextlib
 import hashlib
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
 
-from kbench.errors import HarnessError, KbenchError, UsageError
+from kbench.errors import KbenchError, UsageError
 from kbench.frontends.batch import exports, samples
 from kbench.frontends.batch.folder import Listed, Manifest, RunFolder, Settings
-from kbench.frontends.batch.pool import Pool
 from kbench.frontends.batch.sources import Job, Skipped
-from kbench.schema.request import Options, Request
+from kbench.frontends.executor import Executor, by_problem
+from kbench.schema.request import Request
 from kbench.schema.verdict import Verdict
 from kbench.storage import store
-
-MOST_TRIES = 3  # When a judge or its node is lost, which says nothing about the solution.
-_POLL_S = 0.2
 
 
 @dataclass
@@ -48,8 +44,7 @@ Watcher = Callable[[Tally, Verdict | Skipped | None], None]
 def run(
     found: Sequence[Job | Skipped],
     folder: RunFolder,
-    options: Options,
-    pool: Pool,
+    executor: Executor,
     *,
     again: bool = False,
     watch: Watcher = lambda tally, outcome: None,
@@ -61,20 +56,20 @@ def run(
             for stored in store.find(folder.verdicts):
                 folder.supersede(stored)
         earlier = samples.load(folder)
-        manifest = _open(earlier, found, options, pool)
+        manifest = _open(earlier, found, executor)
         listed = {(entry.problem, entry.name): entry for entry in manifest.solutions}
         waiting = _without_verdict(earlier, found)
         tally.kept = len(found) - len(waiting)
         watch(tally, None)
         try:
-            for outcome, source in _judge(waiting, options, pool, tally):
+            for outcome, source in _judge(waiting, executor):
                 if isinstance(outcome, Skipped):
                     tally.skipped.append(outcome)
                     listed[outcome.problem, outcome.name].fault = str(outcome.error)
                 else:
                     store.save(outcome, source, folder.verdicts)
                     tally.statuses[outcome.status] += 1
-                tally.seconds = time.monotonic() - began
+                tally.seconds, tally.retries = time.monotonic() - began, executor.retries
                 watch(tally, outcome)
         except BaseException:
             with contextlib.suppress(KbenchError):  # The first fault is the one to report.
@@ -84,10 +79,8 @@ def run(
     return tally
 
 
-def _open(
-    earlier: samples.Run, found: Sequence[Job | Skipped], options: Options, pool: Pool
-) -> Manifest:
-    settings = Settings.model_validate(options.model_dump() | {"device": pool.device})
+def _open(earlier: samples.Run, found: Sequence[Job | Skipped], executor: Executor) -> Manifest:
+    settings = Settings.model_validate(executor.options.model_dump() | {"device": executor.device})
     folder = earlier.folder
     if earlier.samples:
         _require_same(earlier.manifest.settings, earlier.samples[0], settings, folder)
@@ -140,37 +133,22 @@ def _outdated(sample: samples.Sample, job: Job) -> bool:
 
 
 def _judge(
-    waiting: Sequence[Job | Skipped], options: Options, pool: Pool, tally: Tally
+    waiting: Sequence[Job | Skipped], executor: Executor
 ) -> Iterator[tuple[Verdict | Skipped, str]]:
     """Each outcome as it comes, with the source that was judged."""
+
+    def judge(job: Job) -> tuple[Verdict, str]:
+        source, options = job.read(), executor.options
+        request = Request(source=source, problem=job.problem, name=job.name, options=options)
+        return executor.evaluate(request), source
+
     yield from ((item, "") for item in waiting if isinstance(item, Skipped))
-    queue = deque((job, 1) for job in waiting if isinstance(job, Job))
-    running: dict[Future[Verdict], tuple[Job, int, str]] = {}
-    while queue or running:
-        while queue and pool.has_room():
-            job, tries = queue.popleft()
-            try:
-                source = job.read()
-            except UsageError as error:
-                yield Skipped(job.name, job.problem.name, error), ""
-                continue
-            request = Request(source=source, problem=job.problem, name=job.name, options=options)
-            running[pool.submit(request)] = (job, tries, source)
-        if queue and not running:
-            time.sleep(_POLL_S)
-        for future in wait(running, _POLL_S, FIRST_COMPLETED).done:
-            job, tries, source = running.pop(future)
-            fault = future.exception()
-            if fault is None:
-                yield future.result(), source
-                continue
-            if not isinstance(fault, KbenchError):
-                fault = HarnessError(f"kbench failed: {fault!r}")
-            if isinstance(fault, HarnessError) and tries < MOST_TRIES:
-                queue.append((job, tries + 1))
-                tally.retries += 1
-            else:
-                yield Skipped(job.name, job.problem.name, fault), ""
+    jobs = by_problem((job for job in waiting if isinstance(job, Job)), lambda j: j.problem.name)
+    for job, result in executor.map(judge, jobs):
+        if isinstance(result, KbenchError):
+            yield Skipped(job.name, job.problem.name, result), ""
+        else:
+            yield result
 
 
 def _close(folder: RunFolder, manifest: Manifest) -> None:

@@ -2,8 +2,9 @@
 
 from typing import Literal, NamedTuple
 
-from kbench.client import Progress, evaluate
+from kbench.client import Progress
 from kbench.errors import UsageError
+from kbench.frontends.executor import Executor
 from kbench.frontends.leaderboard.entries import entry_of
 from kbench.frontends.leaderboard.judging import one_card
 from kbench.frontends.leaderboard.schema import Entry
@@ -53,7 +54,7 @@ def compare(a: Request, b: Request, rounds: int, progress: Progress | None = Non
     played: list[tuple[Ratio, Verdict, Verdict]] = []
     for number in range(rounds):
         order = -1 if number % 2 else 1  # So that a card that warms up favours neither.
-        first, second = [evaluate(r, progress=progress) for r in (a, b)[::order]][::order]
+        first, second = [Executor().evaluate(r, progress) for r in (a, b)[::order]][::order]
         ratio = time_ratio(entry_of(second), entry_of(first)) if first.ok and second.ok else None
         if ratio is None:
             return Comparison(faster=None, ratios=[], a=first, b=second)

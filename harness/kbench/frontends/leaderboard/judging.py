@@ -1,17 +1,14 @@
 """Judge the solutions of a tree on one card, reusing the stored verdicts that still hold."""
 
 import importlib.metadata
-import os
-import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import kbench
-from kbench.client import evaluate
 from kbench.devices import cards
 from kbench.errors import KbenchError, MachineError
 from kbench.formats import catalog
+from kbench.frontends.executor import Executor, by_problem
 from kbench.frontends.leaderboard import stored
 from kbench.frontends.leaderboard.entries import entry_of, label
 from kbench.frontends.leaderboard.schema import Entry, NotJudged
@@ -22,7 +19,6 @@ from kbench.storage import store
 
 Result = Entry | NotJudged
 Report = Callable[[Solution, Result], None]
-_MOST_AT_ONCE = 4  # They take turns on the card; only their builds overlap.
 
 
 def one_card(options: Options) -> tuple[Options, cards.Card]:
@@ -46,7 +42,7 @@ class Judge:
         self.new: list[Stored] = []
         """The runs that this judge has stored."""
         self.runs, self._report = runs, report
-        self._cancel = threading.Event()
+        self._executor = Executor(self.options)
 
     def enter(self, solution: Solution) -> Result:
         """Judge a solution, and store its verdict."""
@@ -57,12 +53,14 @@ class Judge:
         return self._judge(solution, keep=False)
 
     def enter_all(self, solutions: list[Solution]) -> list[Result]:
-        with ThreadPoolExecutor(min(_MOST_AT_ONCE, os.cpu_count() or 1)) as pool:
-            try:
-                return list(pool.map(self.enter, solutions))
-            except BaseException:
-                self._cancel.set()
-                raise
+        numbered = by_problem(enumerate(solutions), lambda item: item[1].problem)
+        results: dict[int, Result] = {}
+        for (number, _), result in self._executor.map(lambda item: self.enter(item[1]), numbered):
+            if isinstance(result, KbenchError):
+                self._executor.cancel.set()
+                raise result
+            results[number] = result
+        return [results[number] for number in sorted(results)]
 
     def holds(self, run: Stored) -> bool:
         """Whether a run of the same source and problem was judged as this judge would."""
@@ -93,7 +91,7 @@ class Judge:
             request = Request(
                 source=solution.source, problem=problem, name=solution.name, options=self.options
             )
-            verdict = evaluate(request, cancel=self._cancel)
+            verdict = self._executor.evaluate(request)
         except KbenchError as error:
             # A CPU is expected to lack what GPU solutions need. A GPU machine is not.
             elsewhere = isinstance(error, MachineError) and self.card.device == "cpu"

@@ -44,17 +44,23 @@ class Fault(Record):
     """Why there is no verdict. It says nothing about the solution."""
 
     error: str
-    """The kind, such as `UsageError`, `ProblemError`, `MachineError` or `HarnessError`."""
+    """The kind: `UsageError`, `ProblemError`, `MachineError`, `HarnessError` or `Busy`."""
     message: str
+    cause: str | None = None
+    """A narrower kind that a solution can bring about: `MissingBackEnd` or `WorkerError`."""
 
     @classmethod
     def of(cls, error: errors.KbenchError) -> "Fault":
         message = str(error).encode(errors="replace").decode()
-        return cls(error=type(error).__name__, message=message)
+        kind = type(error)
+        if kind in (errors.MissingBackEnd, errors.WorkerError):
+            return cls(error=kind.__bases__[0].__name__, message=message, cause=kind.__name__)
+        return cls(error=kind.__name__, message=message)
 
     def exception(self) -> errors.KbenchError:
-        kinds = {kind.__name__: kind for kind in errors.KbenchError.__subclasses__()}
-        return kinds.get(self.error, errors.HarnessError)(self.message)
+        kinds = [*errors.KbenchError.__subclasses__(), errors.MissingBackEnd, errors.WorkerError]
+        named = {kind.__name__: kind for kind in kinds}
+        return named.get(self.cause or self.error, errors.HarnessError)(self.message)
 
 
 class Job(Record):
@@ -86,6 +92,9 @@ class Health(Record):
     running: int
     capacity: int
     """How many jobs may be queued or running."""
+    workers: int
+    """How many jobs run at once."""
+    device: Literal["cpu", "cuda"]
 
 
 class ProblemInfo(Record):

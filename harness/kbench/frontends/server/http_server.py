@@ -14,8 +14,8 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Route
 
 import kbench
-from kbench.devices import cards
 from kbench.errors import KbenchError, MachineError, UsageError
+from kbench.frontends.executor import Executor
 from kbench.frontends.server import mcp_server, rest
 from kbench.frontends.server.api import Busy, Fault
 from kbench.frontends.server.guard import Access, Guard
@@ -24,7 +24,6 @@ from kbench.frontends.server.scope import Scope
 from kbench.schema import text
 
 MAX_BODY_BYTES = 4 << 20  # The largest source, with room for JSON's escapes.
-_WORKERS_PER_GPU = 4  # One has the card while the others build.
 _GRACE_S = 5
 
 
@@ -58,9 +57,6 @@ def serve(
     announce: Callable[[str], None],
 ) -> None:
     """Until SIGINT or SIGTERM. `announce` is given the URL once requests are answered."""
-    cores = len(cards.cores())
-    on_gpus = cards.usable(scope.options.device)[0].device == "cuda"
-    workers = workers or (min(cores, _WORKERS_PER_GPU * len(cards.gpus())) if on_gpus else cores)
     six = ":" in access.host
     try:
         family = socket.AF_INET6 if six else socket.AF_INET
@@ -68,7 +64,7 @@ def serve(
     except OSError as error:
         raise MachineError(f"Cannot listen on {access.host}:{port}: {error.strerror}.") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    queue = Queue(runs, workers, capacity)
+    queue = Queue(runs, Executor(scope.options, workers), capacity)
     url = f"http://{f'[{access.host}]' if six else access.host}:{listener.getsockname()[1]}"
 
     class Server(uvicorn.Server):

@@ -15,8 +15,8 @@ from mcp.server.lowlevel import Server
 from mcp.server.stdio import stdio_server
 
 import kbench
-from kbench import client
 from kbench.errors import KbenchError
+from kbench.frontends.executor import Executor
 from kbench.frontends.server import reply, tools
 from kbench.frontends.server.reply import Reply
 from kbench.frontends.server.scope import Scope
@@ -71,7 +71,7 @@ def serve_stdio(scope: Scope, runs: Path, warn: Callable[[str], None]) -> None:
     """Until the client closes stdin."""
 
     def judge_and_store(request: Request, cancel: threading.Event) -> Verdict:
-        verdict = client.evaluate(request, cancel=cancel)
+        verdict = Executor().evaluate(request, cancel=cancel)
         try:
             store.save(verdict, request.source, runs)
         except KbenchError as error:  # Clients start servers in folders that are not writable.

@@ -1,4 +1,4 @@
-"""A bounded queue of jobs, and the threads that judge them.
+"""A bounded queue of jobs in front of an executor.
 
 A job is on disk before it is accepted, and its verdict before anyone sees it. A server that starts
 takes up every open job, so each gets one verdict, however often it was started.
@@ -14,8 +14,8 @@ import anyio
 from anyio import to_thread
 
 import kbench
-from kbench import client
 from kbench.errors import Cancelled, HarnessError, KbenchError
+from kbench.frontends.executor import Executor, as_fault
 from kbench.frontends.server.api import Busy, Fault, Health, Job
 from kbench.frontends.server.jobs import Jobs
 from kbench.schema.request import Request
@@ -23,7 +23,7 @@ from kbench.schema.verdict import Verdict
 from kbench.storage import store
 
 JOBS = "jobs.sqlite"
-MOST_STARTS = 5  # A job that takes the server down with it must not do so for ever.
+MAX_STARTS = 5  # A job that takes the server down with it must not do so for ever.
 _POLL_S = 0.02
 _DISK_RETRY_S = 1
 _log = logging.getLogger(__name__)
@@ -37,19 +37,19 @@ class _Open:
 
 
 class Queue:
-    def __init__(self, runs: Path, workers: int, capacity: int) -> None:
-        self._runs, self._capacity = runs, capacity
+    def __init__(self, runs: Path, executor: Executor, capacity: int) -> None:
+        self._runs, self._executor, self._capacity = runs, executor, capacity
+        self._device, self._workers = executor.device, executor.capacity()
         self._jobs = Jobs(runs / JOBS)
         self._open: dict[str, _Open] = {}
         self._waiting: SimpleQueue[str | None] = SimpleQueue()
         self._admission, self._leaving = threading.Lock(), threading.Event()
-        self._workers = [threading.Thread(target=self._work, daemon=True) for _ in range(workers)]
+        self._dispatcher = threading.Thread(target=self._dispatch, daemon=True)
         for id in self._jobs.unstored_ids():
             self._store(id)
         for id in self._jobs.open_ids():
             self._enqueue(id)
-        for worker in self._workers:
-            worker.start()
+        self._dispatcher.start()
 
     def leave(self) -> None:
         """Stop judging, and release all who wait. Open jobs stay on disk for the next server."""
@@ -59,10 +59,8 @@ class Queue:
 
     def close(self) -> None:
         self.leave()
-        for _ in self._workers:
-            self._waiting.put(None)
-        for worker in self._workers:
-            worker.join()
+        self._waiting.put(None)
+        self._dispatcher.join()
         self._jobs.close()
 
     def health(self) -> Health:
@@ -74,6 +72,8 @@ class Queue:
             queued=queued,
             running=len(stages) - queued,
             capacity=self._capacity,
+            workers=self._workers,
+            device=self._device,
         )
 
     def submit(self, request: Request, key: str | None = None) -> str:
@@ -118,23 +118,22 @@ class Queue:
         self._open[id] = _Open()
         self._waiting.put(id)
 
-    def _work(self) -> None:
-        while (id := self._waiting.get()) and not self._leaving.is_set():
-            if job := self._open.get(id):
-                job.stage = "start"
-                self._see_through(id, job)
+    def _dispatch(self) -> None:
+        for id, fault in self._executor.map(self._see_through, iter(self._waiting.get, None)):
+            if fault:
+                _log.error("Job %s: %s", id, fault)
 
-    def _see_through(self, id: str, job: _Open) -> None:
+    def _see_through(self, id: str) -> None:
+        if self._leaving.is_set() or not (job := self._open.get(id)):
+            return
+        job.stage = "start"
         outcome: Verdict | Fault
         try:
             outcome = self._evaluate(id, job)
         except Cancelled:
             return
-        except KbenchError as error:
-            outcome = Fault.of(error)
-        except Exception as error:  # The worker must live, and the job must end.
-            _log.exception("Job %s failed.", id)
-            outcome = Fault.of(HarnessError(f"A fault of kbench: {error!r}"))
+        except Exception as error:  # Whatever went wrong, the job must end.
+            outcome = Fault.of(as_fault(error))
         while True:
             try:
                 self._jobs.end(id, outcome)
@@ -153,13 +152,10 @@ class Queue:
         if (started := self._jobs.start(id)) is None:
             raise Cancelled
         request, starts = started
-        if starts > MOST_STARTS:
-            raise HarnessError(f"The server died {MOST_STARTS} times while it ran this job.")
+        if starts > MAX_STARTS:
+            raise HarnessError(f"The server died {MAX_STARTS} times while it ran this job.")
         try:
-            try:
-                return client.evaluate(request, progress=progress, cancel=job.cancel)
-            except HarnessError:  # A judge that was killed says nothing of the next one.
-                return client.evaluate(request, progress=progress, cancel=job.cancel)
+            return self._executor.evaluate(request, progress, job.cancel)
         except Cancelled:
             self._jobs.put_back(id)
             raise

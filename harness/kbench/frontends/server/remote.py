@@ -5,17 +5,20 @@ import os
 import random
 import re
 import secrets
+import threading
 import time
-from typing import Any
+from typing import Any, Literal, TypeVar
 
 import httpx
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from kbench.client import Progress
 from kbench.errors import MachineError, UsageError
-from kbench.frontends.server.api import Busy, Fault, Job, Submission
+from kbench.frontends.executor import Executor
+from kbench.frontends.server.api import Busy, Fault, Health, Job, Submission
 from kbench.schema import text
 from kbench.schema.problem import describe
+from kbench.schema.request import Options, Request
 from kbench.schema.verdict import Verdict
 
 _POLL_S = 2
@@ -23,37 +26,42 @@ _RETRY_S = 0.5
 _OUTAGE_S = 120  # How long a server that has been reached may be away: enough for a restart.
 _GATEWAY = (502, 503, 504)  # A proxy in front of a server that is away.
 
+Body = TypeVar("Body", bound=BaseModel)
+
 
 def evaluate(url: str, *, progress: Progress | None = None, **fields: Any) -> Verdict:
     """`fields` are those of `Submission`. The token is taken from KBENCH_TOKEN.
 
     Waits while the queue is full, and through a restart. An interrupt cancels the job.
     """
-    try:
-        submission = Submission(**fields)
-    except ValidationError as error:
-        raise UsageError(f"Bad option for a server: {describe(error)}.") from None
-    with _connect(url) as http:
-        server = _Server(http)
-        job = server.ask(
-            "POST",
-            "/v1/jobs",
-            json=submission.model_dump(mode="json", exclude_defaults=True),
-            headers={"Idempotency-Key": secrets.token_hex(16)},  # So a retry makes no second job.
-        )
-        try:
-            while job.open:
-                if progress:
-                    progress(job.stage or "queue", "")
-                job = server.ask("GET", f"/v1/jobs/{job.id}", params={"wait": _POLL_S})
-        except KeyboardInterrupt:
-            with contextlib.suppress(httpx.HTTPError):
-                http.delete(f"/v1/jobs/{job.id}", timeout=2)
-            raise
-    verdict = job.result()
-    if not re.fullmatch(r"\w[\w.-]*", verdict.id):  # It will name a folder on this machine.
-        raise MachineError(f"The server's verdict has the unusable id {verdict.id[:100]!r}.")
-    return verdict
+    with contextlib.closing(_Server(url)) as server:
+        return server.judge(fields, progress)
+
+
+class RemoteExecutor(Executor):
+    device: Literal["cpu", "cuda"] = "cpu"
+    tries = 1  # The server's own executor has tried again.
+
+    def __init__(self, url: str, options: Options, jobs: int | None = None) -> None:
+        if not options.sandbox:
+            raise UsageError("--no-sandbox cannot be used with --server.")
+        self._server = _Server(url)
+        health = self._server.ask(Health, "GET", "/health")
+        self.device = health.device if options.device == "auto" else options.device
+        super().__init__(options, jobs or 2 * health.workers)  # So that no worker waits for us.
+
+    def __exit__(self, *_: object) -> None:
+        self._server.close()
+
+    def _try(self, request: Request, progress: Progress | None, cancel: threading.Event) -> Verdict:
+        problem, options = request.problem, request.options
+        fields = options.model_dump(include={"mode", "precision", "rules"})
+        fields |= options.model_dump(exclude_defaults=True)
+        fields |= {"kernel_code": request.source, "name": request.name, "problem": problem.name}
+        verdict = self._server.judge(fields, progress)
+        if verdict.problem.sha256 != problem.sha256:
+            raise UsageError(f"The server has another version of the problem {problem.name}.")
+        return verdict
 
 
 def _connect(url: str) -> httpx.Client:
@@ -64,16 +72,42 @@ def _connect(url: str) -> httpx.Client:
         address = httpx.URL(url)
         if address.scheme in ("http", "https") and address.host:
             headers = {"Authorization": f"Bearer {token}"} if token else {}
-            return httpx.Client(base_url=address, headers=headers, timeout=30)
+            limits = httpx.Limits(max_connections=None)  # Each job in flight waits on one.
+            return httpx.Client(base_url=address, headers=headers, timeout=30, limits=limits)
     raise UsageError(f"{url!r} is not a server's URL, such as http://127.0.0.1:8765.")
 
 
 class _Server:
-    def __init__(self, http: httpx.Client) -> None:
-        self._http, self._reached = http, False
-        self._name = http.base_url.netloc.decode()
+    def __init__(self, url: str) -> None:
+        self._http, self._reached = _connect(url), False
+        self._name = self._http.base_url.netloc.decode()
+        self._open: set[str] = set()
 
-    def ask(self, method: str, path: str, **parts: Any) -> Job:
+    def close(self) -> None:
+        """Cancels the jobs that are still waited for."""
+        with contextlib.closing(self._http), contextlib.suppress(httpx.HTTPError):
+            for id in list(self._open):
+                self._http.delete(f"/v1/jobs/{id}", timeout=2)
+
+    def judge(self, fields: dict[str, Any], progress: Progress | None) -> Verdict:
+        try:
+            body = Submission(**fields).model_dump(mode="json", exclude_defaults=True)
+        except ValidationError as error:
+            raise UsageError(f"Bad option for a server: {describe(error)}.") from None
+        key = {"Idempotency-Key": secrets.token_hex(16)}  # So that a retry makes no second job.
+        job = self.ask(Job, "POST", "/v1/jobs", json=body, headers=key)
+        self._open.add(job.id)
+        while job.open:
+            if progress:
+                progress(job.stage or "queue", "")
+            job = self.ask(Job, "GET", f"/v1/jobs/{job.id}", params={"wait": _POLL_S})
+        self._open.discard(job.id)
+        verdict = job.result()
+        if not re.fullmatch(r"\w[\w.-]*", verdict.id):  # It will name a folder on this machine.
+            raise MachineError(f"The server's verdict has the unusable id {verdict.id[:100]!r}.")
+        return verdict
+
+    def ask(self, kind: type[Body], method: str, path: str, **parts: Any) -> Body:
         answered = time.monotonic()
         while True:
             try:
@@ -91,15 +125,15 @@ class _Server:
                     answered = time.monotonic()
                     continue
                 if response.status_code not in _GATEWAY:
-                    return self._read(response)
+                    return self._read(kind, response)
             if not self._reached or time.monotonic() - answered > _OUTAGE_S:
                 raise MachineError(f"Cannot reach a kbench server at {self._name}: {trouble}.")
             time.sleep(_RETRY_S)
 
-    def _read(self, response: httpx.Response) -> Job:
+    def _read(self, kind: type[Body], response: httpx.Response) -> Body:
         try:
             if response.is_success:
-                return Job.model_validate_json(response.content)
+                return kind.model_validate_json(response.content)
             raise Fault.model_validate_json(response.content).exception()
         except ValidationError:
             raise MachineError(

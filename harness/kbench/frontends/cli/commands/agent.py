@@ -54,6 +54,7 @@ def agent(
     from kbench.frontends.agent.endpoint import Endpoint
     from kbench.frontends.agent.loop import Agent, Budget
     from kbench.frontends.batch.folder import VERDICTS
+    from kbench.frontends.executor import Executor
     from kbench.frontends.server.scope import Scope
     from kbench.schema import text
     from kbench.storage import store
@@ -69,12 +70,12 @@ def agent(
         Endpoint(base_url, model, os.environ.get(key_env, "").strip(), temperature),
         run,
         Budget(max_turns, max_tokens, max_seconds, reply_tokens, target),
-        scope.options,
+        Executor(scope.options, jobs),
         tools,
         _report_turn,
     )
     code = 0
-    for problem, ending in campaign.solve_all(worker, chosen, jobs):
+    for problem, ending in campaign.solve_all(worker, chosen):
         if isinstance(ending, KbenchError):
             print(text.printable(f"kbench: {problem.name}: {ending}"), file=sys.stderr)
             code = max(code, ending.exit_code)

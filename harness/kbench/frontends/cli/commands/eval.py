@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option, Typer
 
+from kbench.errors import UsageError
 from kbench.frontends.cli import options as shared
 
 if TYPE_CHECKING:
     from kbench.frontends.batch.driver import Tally, Watcher
-    from kbench.frontends.batch.pool import Pool
     from kbench.frontends.batch.sources import Skipped
+    from kbench.frontends.executor import Executor
     from kbench.schema.request import Options
     from kbench.schema.verdict import Verdict
 
@@ -43,6 +44,9 @@ def evaluate_all(
     ] = None,
     ray: Annotated[
         str | None, Option(metavar="ADDRESS", help="Judge on a Ray cluster: HOST:PORT or auto.")
+    ] = None,
+    server: Annotated[
+        str | None, Option(metavar="URL", help="Judge at this `kbench serve`, with KBENCH_TOKEN.")
     ] = None,
     again: Annotated[bool, Option("--again", help="Set earlier verdicts aside.")] = False,
     compile_only: shared.CompileOnlyOption = False,
@@ -75,11 +79,11 @@ def evaluate_all(
     try:
         with (
             contextlib.redirect_stdout(sys.stderr),  # Ray prints its news there.
-            contextlib.closing(_pool(ray, options, jobs)) as pool,
+            _executor(ray, server, options, jobs) as executor,
             _progress() as watch,
         ):
             signal.signal(signal.SIGTERM, signal.default_int_handler)  # After Ray has set its own.
-            tally = driver.run(found, folder, options, pool, again=again, watch=watch)
+            tally = driver.run(found, folder, executor, again=again, watch=watch)
     except KeyboardInterrupt:
         resume = "it without --again" if again else "the same command"
         print(f"Interrupted. The verdicts so far are kept; run {resume} to go on.", file=sys.stderr)
@@ -88,11 +92,18 @@ def evaluate_all(
     raise Exit(max((skipped.error.exit_code for skipped in tally.skipped), default=0))
 
 
-def _pool(address: str | None, options: "Options", jobs: int | None) -> "Pool":
-    from kbench.frontends.batch.cluster import RayPool
-    from kbench.frontends.batch.pool import LocalPool
+def _executor(
+    ray: str | None, server: str | None, options: "Options", jobs: int | None
+) -> "Executor":
+    from kbench.frontends.batch.cluster import RayExecutor
+    from kbench.frontends.executor import Executor
+    from kbench.frontends.server.remote import RemoteExecutor
 
-    return RayPool(address, options, jobs) if address else LocalPool(options, jobs)
+    if ray and server:
+        raise UsageError("Pass --ray or --server, not both.")
+    if server:
+        return RemoteExecutor(server, options, jobs)
+    return RayExecutor(ray, options, jobs) if ray else Executor(options, jobs)
 
 
 @contextlib.contextmanager

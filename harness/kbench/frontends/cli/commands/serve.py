@@ -48,7 +48,7 @@ def serve(
         list[str] | None, Option(metavar="NAME", help="A further DNS name of this server.")
     ] = None,
     workers: Annotated[
-        int | None, Option(min=1, help="Jobs in work at once. By default, 4 for each GPU.")
+        int | None, Option(min=1, help="Jobs in work at once. By default, 12 for each GPU.")
     ] = None,
     queue: Annotated[int, Option(min=1, help="The most jobs that are queued or running.")] = 256,
     device: shared.DeviceOption = "auto",

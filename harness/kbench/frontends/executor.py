@@ -1,0 +1,110 @@
+"""Where evaluations run, how many at once, and the one rule for trying them again.
+
+`Executor` judges on this machine. `server.remote.RemoteExecutor` judges at a `kbench serve`, and
+`batch.cluster.RayExecutor` on a Ray cluster.
+"""
+
+import contextlib
+import threading
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from queue import Empty, SimpleQueue
+from typing import Literal, Self, TypeVar
+
+from kbench import client
+from kbench.client import Progress
+from kbench.devices import cards
+from kbench.errors import HarnessError, KbenchError
+from kbench.schema.request import Options, Request
+from kbench.schema.verdict import Verdict
+
+MAX_TRIES = 3
+JOBS_PER_GPU = 12  # They build, load and check side by side. Only timing has the card alone.
+_POLL_S = 0.2
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class Executor:
+    """Safe to use from many threads. Leaving its `with` block ends the evaluations in flight."""
+
+    tries = MAX_TRIES
+
+    def __init__(self, options: Options | None = None, jobs: int | None = None) -> None:
+        """`options` choose the cards whose number gives the default of `jobs`."""
+        self.options, self.jobs = options or Options(), jobs
+        self.cancel = threading.Event()
+        self.retries, self._counting = 0, threading.Lock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel.set()
+
+    @property
+    def device(self) -> Literal["cpu", "cuda"]:
+        compile_only = self.options.mode == "compile"
+        return cards.usable(self.options.device, compile_only=compile_only)[0].device
+
+    def capacity(self) -> int:
+        """How many evaluations should be in flight now."""
+        if self.jobs or self.device == "cpu":
+            return self.jobs or len(cards.cores())
+        return JOBS_PER_GPU * (len(cards.gpus()) if self.options.card is None else 1)
+
+    def evaluate(
+        self,
+        request: Request,
+        progress: Progress | None = None,
+        cancel: threading.Event | None = None,
+    ) -> Verdict:
+        """A lost judge, worker or node says nothing about the solution, so it is tried again."""
+        for _ in range(self.tries - 1):
+            try:
+                return self._try(request, progress, cancel or self.cancel)
+            except HarnessError:
+                with self._counting:
+                    self.retries += 1
+        return self._try(request, progress, cancel or self.cancel)
+
+    def map(
+        self, work: Callable[[Item], Result], items: Iterable[Item]
+    ) -> Iterator[tuple[Item, Result | KbenchError]]:
+        """Start `work` on the items in order, within the capacity. Gives each as it ends."""
+        ended: SimpleQueue[tuple[Item, Result | KbenchError]] = SimpleQueue()
+
+        def run(item: Item) -> None:
+            try:
+                ended.put((item, work(item)))
+            except Exception as error:
+                ended.put((item, as_fault(error)))
+
+        running = 0
+        for item in items:
+            while running >= self.capacity() or not ended.empty():
+                with contextlib.suppress(Empty):
+                    yield ended.get(timeout=_POLL_S)
+                    running -= 1
+            # A daemon, so that an interrupted command does not wait for a model's reply.
+            threading.Thread(target=run, args=(item,), daemon=True).start()
+            running += 1
+        yield from (ended.get() for _ in range(running))
+
+    def _try(self, request: Request, progress: Progress | None, cancel: threading.Event) -> Verdict:
+        return client.evaluate(request, progress=progress, cancel=cancel)
+
+
+def by_problem(items: Iterable[Item], problem: Callable[[Item], str]) -> list[Item]:
+    """Each problem's items together, so that the judge prepares the problem once."""
+    groups: dict[str, list[Item]] = {}
+    for item in items:
+        groups.setdefault(problem(item), []).append(item)
+    return [item for group in groups.values() for item in group]
+
+
+def as_fault(error: Exception) -> KbenchError:
+    if isinstance(error, KbenchError):
+        return error
+    return HarnessError(f"kbench failed:\n{''.join(traceback.format_exception(error))[-3000:]}")
