@@ -41,7 +41,7 @@ def test_a_damaged_entry_is_built_again(name):
 
 def test_a_killed_build_leaves_no_lock_and_its_scratch_is_swept():
     code = (
-        "import os; from kbench.build import store\n"
+        "import os; from kbench.storage import cache\n"
         "with cache.claim('a', 0), cache.claim('b', 0): os.kill(os.getpid(), 9)"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == -9

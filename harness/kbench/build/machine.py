@@ -155,7 +155,10 @@ def _discover(
         homes = [Path(chosen)]
     complete = (h for h in homes if (h / "bin/nvcc").exists() and (h / "include/cuda.h").exists())
     compiler = shutil.which(cxx or "c++", path=path) or shutil.which(cxx or "g++", path=path)
-    return Machine(compiler, next(complete, None), Path(found.origin).parent)
+    # GCC reports a system header by its real path, which the light header must recognise.
+    return Machine(
+        compiler, next(complete, None), Path(found.origin).parents[1].resolve() / "torch"
+    )
 
 
 def _version(program: str, pattern: str) -> str | None:
