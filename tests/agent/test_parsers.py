@@ -66,3 +66,19 @@ def test_a_newer_trajectory_asks_for_an_upgrade(tmp_path):
     (tmp_path / "trajectory.json").write_text('{"schema_version": 2}')
     with pytest.raises(UsageError, match="upgrade"):
         trajectory.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("content", "finish", "offered"),
+    [
+        ("<think>Hm.</think>```python\nclass ModelNew: pass```\nIt is", "length", True),
+        ("<think>\n```python\nclass ModelNew: pass\n```\nBut", "length", False),
+        ("```python\nclass ModelNew:\n  x = 1", "length", False),
+        ("<think>\n```python\nclass ModelNew: pass\n```\n</think>I am done.", "stop", False),
+        ("<answer>class ModelNew: pass</answer>", "stop", True),
+    ],
+)
+def test_only_whole_code_outside_the_reasoning_is_submitted(content, finish, offered):
+    choice = {"message": {"content": content}, "finish_reason": finish}
+    turn = completion.parse(json.dumps({"choices": [choice]}), 1, 9)
+    assert conversation.offers_code(turn, solved=False) == offered

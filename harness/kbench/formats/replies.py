@@ -2,28 +2,29 @@
 
 import ast
 import builtins
+import contextlib
 import re
+import symtable
 import warnings
-from dataclasses import dataclass
+
+from kbench.formats import chat
+from kbench.formats.chat import Piece
 
 MAX_SOURCE_BYTES = 1 << 20
 MAX_READ_BYTES = 8 * MAX_SOURCE_BYTES + 8  # Of a file: enough to be refused, in any encoding.
 _MAX_CANDIDATES = 8  # Bounds the parsing that one submission can cause.
-_FENCE = re.compile(r"([ \t]*)(`{3,}|~{3,})[ \t]*([\w+#-]*)[^`]*")
-_PYTHON = ("", "python", "py", "python3")
+_CODE = re.compile(r'(?m)^(?:import \w|from [\w.]+ import |(?:class|def) \w+[(:]|@\w|\w+ = |""")')
+# A line that starts as a sentence or an item of a list does, and not as `H, W = 8, 8`.
+_PROSE = re.compile(
+    r"(?m)^(?![\w, :]+=)"
+    r"(?:[-*] |\d+\. |\*\*|[^\x00-\x7f]|[A-Z][A-Za-z']*(?:,? [\w`*]|[.:!](?!\S)))"
+)
 
 
 class BadSource(Exception):
     def __init__(self, code: str, message: str, hint: str, line: int | None = None) -> None:
         super().__init__(message)
         self.code, self.message, self.hint, self.line = code, message, hint, line
-
-
-@dataclass(frozen=True)
-class _Block:
-    start: int
-    end: int
-    indent: int = 0
 
 
 def bounded(text: str) -> str:
@@ -39,88 +40,99 @@ def extract(text: str) -> str:
             f"The source is larger than the limit of {MAX_SOURCE_BYTES >> 20} MiB.",
             "Send one solution, and compute large tables instead of listing them.",
         )
-    lines = text.split("\n")
-    blocks = _blocks(lines)
-    wanted = [b for b in blocks if any(_defines(line) for line in lines[b.start : b.end])]
+    try:
+        tree = _parse(text)
+    except BadSource as error:
+        return _from_reply(chat.read(text), error)
+    _require_model_new(tree)
+    return text
+
+
+def _from_reply(reply: chat.Reply, error: BadSource) -> str:
+    """`error` is that of the whole text as Python."""
+    text = reply.text
+    blocks = [piece for piece in reply.pieces if piece.is_python_block]
+    bare = [piece for piece in reply.pieces if piece.language is None]
+    wanted = [piece for piece in blocks + bare if chat.defines_model(text, piece)]
+    wanted = wanted or blocks or [p for p in bare if _CODE.search(text[p.start : p.end])]
+    if not wanted:
+        raise _no_answer(reply) if reply.reasoned else error
     errors = []
-    for choice in [None, *_choices(lines, wanted or blocks)]:
-        code = text if choice is None else _only(lines, [choice])
+    # The last, since a reply ends with its final answer.
+    for choice in _readings(reply, max(wanted, key=lambda piece: piece.start)):
         try:
-            tree = _parse(code)
-        except BadSource as error:
-            errors.append(error)
+            tree = _parse(chat.only(text, [choice]))
+        except BadSource as failure:
+            errors.append(failure)
             continue
         _require_model_new(tree)
-        return code if choice is None else _with_what_it_needs(lines, choice, blocks, tree)
-    raise errors[min(1, len(errors) - 1)]  # The likeliest block's error, if there is a block.
+        return _with_what_it_needs(text, choice, blocks)
+    raise errors[0]
 
 
-def _defines(line: str) -> bool:
-    return re.match(r"\s*(class\s+ModelNew\b|ModelNew\s*=)", line) is not None
+def _no_answer(reply: chat.Reply) -> BadSource:
+    return BadSource(
+        "no_model_new",
+        "The reply ends inside its reasoning, and a draft there is not an answer."
+        if reply.cut_off
+        else "The reply has no code outside its reasoning.",
+        "End the reasoning sooner, and then send the whole file in one Python block.",
+    )
 
 
-def _blocks(lines: list[str]) -> list[_Block]:
-    """Fenced blocks that may be Python, and the text before a fence that nothing opened."""
-    blocks: list[_Block] = []
-    opened: tuple[int, int, str] | None = None
-    after_fence, seen_definition = 0, False
-    for number, line in enumerate(lines):
-        fence = _FENCE.fullmatch(line)
-        if not fence:
-            seen_definition = seen_definition or _defines(line)
-            continue
-        if opened and not fence[3]:
-            if opened[2] in _PYTHON:
-                blocks.append(_Block(opened[0], number, opened[1]))
-            opened = None
-        elif not opened and seen_definition and not fence[3]:
-            blocks.append(_Block(after_fence, number))
-        else:
-            opened = (number + 1, len(fence[1]), fence[3].lower())
-        after_fence, seen_definition = number + 1, False
-    if opened and opened[2] in _PYTHON:
-        blocks.append(_Block(opened[0], len(lines), opened[1]))
-    return blocks
+def _readings(reply: chat.Reply, piece: Piece) -> list[Piece]:
+    """Where the code of a piece may start and end, the likeliest first."""
+    text, start, end = reply.text, piece.start, piece.end
+    shorter = []
+    if piece.language is None:  # Prose may stand before and after bare code.
+        body = text[start:end]
+        if code := _CODE.search(body):
+            start += code.start() if _PROSE.search(body, 0, code.start()) else 0
+            prose = _PROSE.finditer(body, max(body.find("class ModelNew"), code.start()))
+            shorter = [Piece(start, piece.start + line.start()) for line in prose]
+    # A fence inside a docstring cuts the piece short, at either end.
+    starts = [other.start for other in reply.pieces if other.start < piece.start][::-1]
+    ends = [other.end for other in reply.pieces if other.end > end]
+    longer = [Piece(start, later) for later in ends[:2]]
+    longer += [Piece(s, e) for s in [*starts[:2], *starts[-1:]] for e in [end, *ends[-2:-1]]]
+    return [Piece(start, end), *shorter[:_MAX_CANDIDATES], *longer]
 
 
-def _choices(lines: list[str], blocks: list[_Block]) -> list[_Block]:
-    """The last block, since a reply ends with its final answer; then longer readings of it."""
-    if not blocks:
-        return []
-    last = blocks[-1]
-    fences = [n for n, line in enumerate(lines) if _FENCE.fullmatch(line)]
-    # A fence inside a docstring cuts the block short, at either end.
-    starts = [n + 1 for n in fences if n + 1 < last.start][::-1]
-    ends = [n for n in fences if n > last.end]
-    longer = [_Block(last.start, end, last.indent) for end in ends[:2]]
-    longer += [_Block(s, e) for s in [*starts[:2], 0] for e in [last.end, *ends[-1:]]]
-    return [last, *longer][:_MAX_CANDIDATES]
-
-
-def _only(lines: list[str], blocks: list[_Block]) -> str:
-    kept = [""] * max(block.end for block in blocks)
-    for block in blocks:
-        for number in range(block.start, block.end):
-            line = lines[number]
-            kept[number] = line if line[: block.indent].strip() else line[block.indent :]
-    return "\n".join(kept) + "\n"
-
-
-def _with_what_it_needs(lines: list[str], last: _Block, blocks: list[_Block], tree: ast.AST) -> str:
-    """Add the earlier blocks that define names which the last one uses."""
-    chosen, bound, used = [last], _bound(tree), _used(tree)
-    for block in [b for b in blocks if b.end < last.start][::-1][:_MAX_CANDIDATES]:
-        try:
-            earlier = _parse(_only(lines, [block]))
-        except BadSource:
-            continue
-        defined = _bound(earlier)
-        if "ModelNew" not in defined and defined & (used - bound):
-            chosen.append(block)
-            bound, used = bound | defined, used | _used(earlier)
-    code = _only(lines, chosen)
+def _with_what_it_needs(text: str, answer: Piece, blocks: list[Piece]) -> str:
+    """Add the other blocks that define names which the answer uses: the nearest, earlier first."""
+    others = [block for block in blocks if block.end < answer.start][::-1][:_MAX_CANDIDATES]
+    others += [block for block in blocks if block.start > answer.end][:_MAX_CANDIDATES]
+    helpers = {}
+    for block in others:
+        with contextlib.suppress(BadSource):
+            defined, functions, used = _globals(chat.only(text, [block]))
+            if "ModelNew" not in defined:
+                # The variables and imports of a later example of use are no reason to run it.
+                is_example = block.start > answer.end and "ModelNew" in used
+                helpers[block] = functions if is_example else defined, defined, used
+    chosen, (bound, _, needed) = [answer], _globals(chat.only(text, [answer]))
+    while found := [block for block in helpers if helpers[block][0] & (needed - bound)]:
+        chosen.append(found[0])
+        _, defined, used = helpers.pop(found[0])
+        bound, needed = bound | defined, needed | used
+    code = chat.only(text, chosen)
     _parse(code)
     return code
+
+
+def _globals(code: str) -> tuple[set[str], set[str], set[str]]:
+    """The global names that code defines, those of them that are functions, and those it uses."""
+    _parse(code)
+    with warnings.catch_warnings(action="ignore"):
+        scopes = [symtable.symtable(code, "solution.py", "exec")]
+    for scope in scopes:
+        scopes += scope.get_children()
+    names = [name for scope in scopes for name in scope.get_symbols() if name.is_global()]
+    return (
+        {name.get_name() for name in names if name.is_assigned() or name.is_imported()},
+        {name.get_name() for name in names if name.is_namespace()},
+        {name.get_name() for name in names if name.is_referenced()} - set(dir(builtins)),
+    )
 
 
 def _parse(code: str) -> ast.Module:
@@ -158,10 +170,6 @@ def _bound(tree: ast.AST) -> set[str]:
         elif isinstance(node, ast.arg):
             names.add(node.arg)
     return names
-
-
-def _used(tree: ast.AST) -> set[str]:
-    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} - set(dir(builtins))
 
 
 def _require_model_new(tree: ast.Module) -> None:

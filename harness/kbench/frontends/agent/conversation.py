@@ -1,10 +1,10 @@
 """What a model is told, and what its words mean. Pure functions."""
 
 import json
-import re
 from typing import Any
 
 from kbench.errors import UsageError
+from kbench.formats import chat
 from kbench.frontends.agent.trajectory import Call, Trajectory, Turn
 
 _ROLE = "You write fast, correct kernels. A judge builds, checks and times each solution. "
@@ -18,7 +18,6 @@ _WITHOUT_TOOLS = (
 )
 CUT_OFF = "Your reply was cut off at the token limit. Be brief, and send the whole file again."
 NO_CODE = "Nothing was submitted. Send the whole Python file, which defines class ModelNew."
-_FENCE = re.compile(r"^[ \t]*```", re.M)
 
 
 def system(*, tools: bool) -> str:
@@ -54,11 +53,13 @@ def arguments(call: Call) -> dict[str, Any]:
 
 def offers_code(turn: Turn, *, solved: bool) -> bool:
     """Whether a reply without tool calls is a solution. After a success, a snippet is not one."""
-    fences = len(_FENCE.findall(turn.content))
-    defines = re.search(r"^[ \t]*class\s+ModelNew\b", turn.content, re.M) is not None
-    if turn.finish_reason == "length":
-        return defines and fences > 0 and fences % 2 == 0
-    return defines or (fences > 0 and not solved)
+    text = turn.content
+    pieces = chat.read(text).pieces
+    if turn.finish_reason == "length":  # Only a block that was closed is whole.
+        pieces = [piece for piece in pieces if piece.is_python_block and piece.end < len(text)]
+    elif not solved and any(piece.language is not None for piece in pieces):
+        return True
+    return any(chat.defines_model(text, piece) for piece in pieces)
 
 
 def last_code(trajectory: Trajectory) -> str:
