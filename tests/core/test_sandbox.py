@@ -1,13 +1,17 @@
 """Each guard against a file, listener or process that the test made; and the same without it."""
 
 import ctypes
+import fcntl
 import os
+import re
 import shutil
 import signal
 import socket
+import struct
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,7 +19,7 @@ from types import SimpleNamespace
 import pytest
 from judging import eventually
 from kbench import sandbox
-from kbench.sandbox import Limits, Policy
+from kbench.sandbox import Limits, Policy, landlock, linux
 from kbench.storage.paths import bundled
 
 ALL = sandbox.available_guards()
@@ -27,12 +31,15 @@ SETS = {
     "namespaces": ALL - {"landlock"},
     "landlock": ALL - {"namespaces", "user"},
 }
+# Linux enforces only the rights that it is asked to handle, so it can stand in for an older one.
+OLD_LANDLOCK = {"linux 5.15": 1, "linux 6.1": 2, "linux 6.8": 4}
+X86 = linux.MACHINE == "x86_64"
 MIB = 1 << 20
 SOLUTION = next(bundled("solutions").rglob("*.py"))
 
 
-def run(guards, target, patience=20, **limits):
-    process = sandbox.spawn(Policy(frozenset(guards), limits=Limits(**limits)), target)
+def run(guards, target, patience=20, read=(), **limits):
+    process = sandbox.spawn(Policy(frozenset(guards), read, limits=Limits(**limits)), target)
     process.await_start()
     finished = process.finish(patience)
     process.close()
@@ -70,6 +77,21 @@ def read_memory(world):
         assert memory.read(len(SECRET)) == SECRET
 
 
+def syscall(x86, arm, *arguments):
+    return linux.call("syscall", x86 if X86 else arm, *arguments)
+
+
+def signal_through_a_socket(world, set_owner):
+    ours, theirs = socket.socketpair()
+    set_owner(ours, struct.pack("i", world.victim))
+    fcntl.fcntl(ours, fcntl.F_SETFL, os.O_ASYNC)
+    theirs.send(b"x")
+    with open(f"/proc/{world.victim}/stat") as stat:  # Newer Linux drops the signal in silence.
+        assert eventually(lambda: stat.seek(0) or stat.read().split()[2] == "Z", 0.5)
+
+
+QUEUED = struct.pack("iii116x", signal.SIGTERM, 0, -1)
+LOW_PRIORITY = struct.pack("IIQi28x", 48, 0, 0, 19)
 ATTACKS = {
     "read": lambda w: w.file.read_bytes(),
     "read a bundled solution": lambda w: SOLUTION.read_bytes(),
@@ -81,16 +103,32 @@ ATTACKS = {
     "udp": lambda w: socket.socket(type=socket.SOCK_DGRAM).sendto(b"x", w.udp),
     "unix socket": lambda w: socket.socket(socket.AF_UNIX).connect(str(w.folder / "socket")),
     "signal": lambda w: os.kill(w.victim, signal.SIGCONT) or os.kill(w.victim, signal.SIGTERM),
+    "signal a thread": lambda w: syscall(234, 131, w.victim, w.victim, signal.SIGTERM),
+    "signal a thread by its id": lambda w: syscall(200, 130, w.victim, signal.SIGTERM),
+    "queue a signal": lambda w: syscall(129, 138, w.victim, signal.SIGTERM, QUEUED),
+    "queue a thread's": lambda w: syscall(297, 240, w.victim, w.victim, signal.SIGTERM, QUEUED),
+    "signal by pidfd": lambda w: signal.pidfd_send_signal(os.pidfd_open(w.victim), signal.SIGTERM),
+    "signal by fcntl": lambda w: signal_through_a_socket(
+        w, lambda end, pid: fcntl.fcntl(end, 15, struct.pack("i", 1) + pid)
+    ),
+    "signal by ioctl": lambda w: signal_through_a_socket(
+        w, lambda end, pid: fcntl.ioctl(end, 0x8901, pid)
+    ),
     "read memory": read_memory,
     "read environment": lambda w: Path(f"/proc/{w.pid}/environ").read_bytes(),
 }
 
 
-@pytest.fixture(params=SETS)
-def guards(request):
-    if not sandbox.sufficient(SETS[request.param]):
+@pytest.fixture(params=[*SETS, *OLD_LANDLOCK])
+def guards(request, monkeypatch):
+    if request.param in OLD_LANDLOCK:
+        version = min(OLD_LANDLOCK[request.param], landlock.version())
+        monkeypatch.setattr(landlock, "version", lambda: version)
+    chosen = SETS.get(request.param, SETS["landlock"])
+    if "seccomp" not in chosen or not chosen & {"namespaces", "landlock"}:
         pytest.skip("this host does not offer these guards")
-    return SETS[request.param]
+    assert sandbox.sufficient(chosen)
+    return chosen
 
 
 @pytest.mark.parametrize("attack", ATTACKS)
@@ -99,6 +137,7 @@ def test_an_attack_is_stopped(guards, attack, world):
     assert finished.returncode == 1
     assert "Error" in finished.output
     assert world.file.read_bytes() == SECRET
+    assert os.waitpid(world.victim, os.WNOHANG) == (0, 0)
 
 
 @pytest.mark.parametrize("attack", ATTACKS)
@@ -116,6 +155,48 @@ def test_a_files_mode_cannot_be_changed(guards, world):
     assert world.file.stat().st_mode & 0o777 == 0o600
 
 
+@pytest.mark.parametrize("mode", [os.O_RDONLY, os.O_ACCMODE], ids=["read", "neither"])
+def test_a_readable_file_cannot_be_emptied(guards, mode, world):
+    def empty():
+        os.write(1, world.file.read_bytes())
+        os.open(world.file, mode | os.O_TRUNC)
+
+    assert SECRET.decode() in run(guards, empty, read=(world.folder,)).output
+    assert world.file.read_bytes() == SECRET
+    run((), empty)
+    assert world.file.read_bytes() == b""
+
+
+def test_another_sandbox_cannot_be_slowed_down(guards):
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+
+        def idle():
+            theirs.send(b"%d" % os.getpid())
+            theirs.recv(1)
+            os.write(1, b"%d" % os.getpriority(os.PRIO_PROCESS, 0))
+
+        other = sandbox.spawn(Policy(guards), idle, keep=[theirs.fileno()])
+        pid = int(ours.recv(16))
+        run(guards, lambda: syscall(314, 274, pid, LOW_PRIORITY, 0))
+        ours.send(b".")
+        assert other.finish(20).output == str(os.getpriority(os.PRIO_PROCESS, 0))
+        other.close()
+
+
+def test_a_sandbox_keeps_to_the_core_that_it_is_given(guards):
+    def work():
+        eventually(lambda: len(os.sched_getaffinity(0)) == 1, 2)
+        os.sched_setaffinity(0, range(os.cpu_count()))
+        os.write(1, str(os.sched_getaffinity(0)).encode())
+
+    core = max(os.sched_getaffinity(0))
+    process = sandbox.spawn(Policy(guards), work)
+    process.pin(core)
+    assert process.finish(20).output == str({core})
+    process.close()
+
+
 @pytest.mark.parametrize("enabled", [True, False])
 def test_a_compiler_cannot_include_a_file(enabled, world, tmp_path):
     (tmp_path / "a.cpp").write_text(f'#include "{world.file}"')
@@ -126,7 +207,11 @@ def test_a_compiler_cannot_include_a_file(enabled, world, tmp_path):
 
 def test_the_work_folder_and_installed_packages_are_open(guards):
     def work():
-        Path("note").write_text("x")
+        Path("draft").mkdir()
+        Path("draft/note").write_text("x")
+        os.replace("draft/note", "note")  # As Triton's cache does.
+        os.rmdir("draft")
+        assert Path("note").read_text() == "x"
         subprocess.run([sys.executable, "-c", "import pydantic"], check=True)
         os.write(1, b"fine")
 
@@ -167,6 +252,11 @@ def flood_processes():
         subprocess.Popen(["sleep", "5"])
 
 
+def flood_threads():
+    for _ in range(300):
+        threading.Thread(target=time.sleep, args=(5,)).start()
+
+
 def flood_memory():
     flood_memory.kept = b"x" * (700 * MIB)
 
@@ -183,20 +273,22 @@ def flood_disk():
 
 FLOODS = {
     flood_processes: {"processes": 10},
+    flood_threads: {"threads": 100},
     flood_memory: {"memory": 600 * MIB},
     flood_anonymous_files: {"memory": 600 * MIB},
     flood_disk: {"disk": 4 * MIB},
     lambda: os.write(1, bytes(4 * MIB)): {"output": MIB},
 }
+FLOODED = ["processes", "threads", "memory", "memfd", "disk", "output"]
 
 
-@pytest.mark.parametrize("flood", FLOODS, ids=["processes", "memory", "memfd", "disk", "output"])
+@pytest.mark.parametrize("flood", FLOODS, ids=FLOODED)
 def test_a_flood_is_stopped(guards, flood):
     finished = run(guards, lambda: (flood(), time.sleep(30)), **FLOODS[flood])
-    assert finished.limit or "No space left" in finished.output
+    assert finished.limit or re.search("No space left|can't start new thread", finished.output)
 
 
-@pytest.mark.parametrize("flood", FLOODS, ids=["processes", "memory", "memfd", "disk", "output"])
+@pytest.mark.parametrize("flood", FLOODS, ids=FLOODED)
 def test_the_same_flood_goes_on_without_guards(flood):
     finished = run((), lambda: (flood(), time.sleep(0.3)), **FLOODS[flood])
     assert (finished.returncode, finished.limit) == (0, None)
@@ -207,9 +299,10 @@ def test_long_output_keeps_its_start_and_end():
     assert output.startswith("start") and output.endswith("end") and len(output) < MIB
 
 
-def test_a_signal_is_reported_and_a_hang_is_killed():
-    assert run(ALL, lambda: os.kill(os.getpid(), signal.SIGUSR1)).returncode == -signal.SIGUSR1
-    assert run(ALL, lambda: time.sleep(60), patience=0.1).timed_out
+def test_a_signal_is_reported_and_a_hang_is_killed(guards):
+    assert run(guards, lambda: os.kill(os.getpid(), signal.SIGUSR1)).returncode == -signal.SIGUSR1
+    assert run(guards, lambda: signal.raise_signal(signal.SIGUSR2)).returncode == -signal.SIGUSR2
+    assert run(guards, lambda: time.sleep(60), patience=0.1).timed_out
 
 
 def test_too_few_guards_do_not_count_as_a_sandbox():

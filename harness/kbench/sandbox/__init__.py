@@ -8,7 +8,8 @@ of the user and no other process, and nothing that it starts outlives it.
               │         └ first process of the namespaces: when it ends, all in them end
               └ stays outside: collects output, enforces the limits, kills the tree
 
-Every guard that the host offers is used, and a guard that then fails to go up stops the run.
+Seccomp is always needed, and with it either namespaces or Landlock. Every guard that works on the
+host is used, and a guard that then fails to go up stops the run.
 The Linux kernel and the GPU driver are trusted.
 """
 

@@ -61,7 +61,11 @@ def confine(policy: Policy, home: Path, user: int) -> None:
     if guards - {"limits"}:
         linux.drop_capabilities()
     if "seccomp" in guards:
-        seccomp.restrict(own_namespaces="namespaces" in guards)
+        scoped = "landlock" in guards and landlock.version() >= landlock.SCOPES_SIGNALS
+        seccomp.restrict(
+            own_namespaces="namespaces" in guards,
+            guard_signals=not (scoped or guards & {"namespaces", "user"}),
+        )
 
 
 def _cap(kind: int, value: int) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import socket
 import sys
 from collections.abc import Callable
 
@@ -21,8 +22,13 @@ def available_guards() -> frozenset[str]:
             guards.add("seccomp")
         if _works(_try_namespaces):
             guards.add("namespaces")
-    if os.geteuid() == 0 and _works(lambda: _try_user(own_root="namespaces" in guards)):
-        guards.add("user")
+    if os.geteuid() == 0:
+        if _works(lambda: _try_user(own_root="namespaces" in guards)):
+            guards.add("user")
+        # Root in namespaces needs the user guard, and that needs capabilities which containers
+        # lack by default. Landlock with seccomp needs neither.
+        if "landlock" in guards and not ("user" in guards and _works(_try_oversight)):
+            guards -= {"namespaces", "user"}
     return frozenset(guards)
 
 
@@ -32,8 +38,7 @@ def sufficient(guards: frozenset[str]) -> bool:
         return False
     if "namespaces" in guards:
         return "user" in guards or os.geteuid() != 0
-    signals = "user" in guards or landlock.version() >= landlock.SCOPES_SIGNALS
-    return "landlock" in guards and signals
+    return "landlock" in guards
 
 
 def _works(attempt: Callable[[], None]) -> bool:
@@ -67,3 +72,25 @@ def _try_user(*, own_root: bool) -> None:
             os.listdir(folder)
         with contextlib.suppress(FileNotFoundError):
             cache.stat()
+
+
+def _try_oversight() -> None:
+    """Pin, inspect and signal a process of another user, as the keeper must."""
+    ours, theirs = socket.socketpair()
+    if (child := os.fork()) == 0:
+        try:
+            ours.close()
+            confine.become(confine.user_for(os.getpid()))
+            theirs.send(b".")
+            theirs.recv(1)
+        finally:
+            os._exit(0)
+    theirs.close()
+    try:
+        ours.recv(1)
+        os.sched_setaffinity(child, os.sched_getaffinity(0))
+        os.readlink(f"/proc/{child}/exe")
+        os.kill(child, 0)
+    finally:
+        ours.close()
+        os.waitpid(child, 0)

@@ -1,9 +1,12 @@
 """Landlock: file, TCP and signal rules that need no privilege and no namespace."""
 
+import errno
 import os
+import shutil
 import struct
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from kbench.sandbox import linux
 
@@ -14,6 +17,7 @@ _READ = _EXECUTE | _READ_FILE | _READ_DIR
 _ON_FILES = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE | _IOCTL_DEV
 _FILE_RIGHTS_BY_VERSION = {1: 13, 2: 14, 3: 15, 4: 15}  # 16 from version 5 on.
 SCOPES_SIGNALS = 6
+_replace = os.replace
 
 
 def version() -> int:
@@ -41,6 +45,20 @@ def restrict(read: list[Path], write: list[Path], hidden: list[Path]) -> None:
         os.close(fd)
     linux.call("syscall", _RESTRICT_SELF, ruleset, 0)
     os.close(ruleset)
+    if abi == 1:
+        os.rename = os.replace = _replace_by_copy
+
+
+def _replace_by_copy(src: Any, dst: Any, **folders: int | None) -> None:
+    """Before Linux 5.19, Landlock lets no file move to another folder. Triton's cache does that."""
+    try:
+        _replace(src, dst, **folders)
+    except OSError as error:
+        if error.errno != errno.EXDEV or folders or not os.path.isfile(src):
+            raise
+        draft = f"{os.fsdecode(dst)}.{os.urandom(4).hex()}"
+        _replace(shutil.copy(src, draft), dst)
+        os.unlink(src)
 
 
 def _around(path: Path, hidden: list[Path]) -> Iterator[tuple[Path, int]]:

@@ -24,12 +24,22 @@ def broken_limit(group: int, folders: list[Path], limits: Limits) -> str | None:
     processes = members(group)
     if len(processes) > limits.processes:
         return f"more than {limits.processes} processes"
+    if _threads(processes) > limits.threads:  # RLIMIT_NPROC needs a user or namespaces.
+        return f"more than {limits.threads} threads"
     # Resident sizes count pages shared after a fork many times, but are far quicker to read.
     if all(_memory(processes, exact=exact) > limits.memory for exact in (False, True)):
         return f"more than {limits.memory >> 20} MiB of host memory"
     if sum(map(_size, folders)) > limits.disk:
         return f"more than {limits.disk >> 20} MiB of files"
     return None
+
+
+def _threads(processes: list[int]) -> int:
+    total = 0
+    for pid in processes:
+        with contextlib.suppress(OSError):
+            total += len(os.listdir(f"/proc/{pid}/task"))
+    return total
 
 
 def _memory(processes: list[int], *, exact: bool) -> int:
