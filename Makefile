@@ -1,6 +1,6 @@
 # `make demo` and `make test` set up all that they need, in .venv.
 PYTHON ?= python3
-# Any release from 2.11 to 2.13 works; choose the one that suits your driver.
+# Any release from 2.11 on works; choose the one that suits your driver.
 TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN = $(VENV)/bin
@@ -17,7 +17,7 @@ LEADERBOARD = $(KBENCH) leaderboard --out '$(SITE)' $(FLAGS)
 .PHONY: leaderboard site gate pull-request package workflows
 
 demo: $(VENV)/installed
-	@kind=$$($(BIN)/python -c 'from kbench import cards; print("simple" if cards.gpus() else "cpu")'); \
+	@kind=$$($(BIN)/python -c 'from kbench.devices import cards; print("simple" if cards.gpus() else "cpu")'); \
 	$(KBENCH) submit solutions/gated_delta_attention/$$kind/solution.py
 
 setup: $(VENV)/installed

@@ -13,9 +13,11 @@ from typing import Literal
 from kbench import build, sandbox
 from kbench.client import launcher
 from kbench.devices import cards
+from kbench.errors import MachineError
 from kbench.storage.paths import cache_dir
 
 _ROOM_BYTES = 2 << 30  # A precompiled header and a few builds.
+NEWEST_TORCH = "2.14"  # That the tests have run on.
 
 
 @dataclass(frozen=True)
@@ -28,9 +30,15 @@ class Finding:
 
 def examine() -> list[Finding]:
     tools, cuda = build.toolchain(), _torch_cuda()
+    try:
+        gpus = cards.gpus()
+        card = _card(gpus, cuda)
+    except MachineError as error:
+        gpus, remedy = [], "Check nvidia-smi. To judge on the CPU meanwhile, pass --device cpu."
+        card = Finding("card", "broken", str(error), remedy)
     return [
-        _card(),
-        _torch(cuda),
+        card,
+        _torch(gpus, cuda),
         _host_compiler(tools),
         _nvcc(tools, cuda),
         _triton(),
@@ -39,12 +47,28 @@ def examine() -> list[Finding]:
     ]
 
 
-def _card() -> Finding:
-    if found := cards.gpus():
-        names = ", ".join(f"{card.name} (sm {card.capability})" for card in found)
-        return Finding("card", "ok", f"{names}; the driver runs CUDA {found[0].driver}")
-    remedy = "Check nvidia-smi and CUDA_VISIBLE_DEVICES, or use a remote card with --server URL."
-    return Finding("card", "limited", "none, so solutions run on the CPU", remedy)
+def _release(version: str) -> tuple[int, ...]:
+    """(2, 14) for 2.14.1+cu130 and for 2.14a0."""
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
+def _card(gpus: list[cards.Card], cuda: str | None) -> Finding:
+    if not gpus:
+        remedy = (
+            "Check nvidia-smi and CUDA_VISIBLE_DEVICES, or use a remote card with --server URL."
+        )
+        return Finding("card", "limited", "none, so solutions run on the CPU", remedy)
+    names = ", ".join(f"{card.name} (sm {card.capability})" for card in gpus)
+    driver = gpus[0].driver
+    found = f"{names}; the driver runs CUDA {driver}"
+    if not (cuda and driver) or _release(driver) >= _release(cuda):
+        return Finding("card", "ok", found)
+    found += f", but torch is for CUDA {cuda}"
+    remedy = f"Update the driver, or install a build of torch for CUDA {driver} or older."
+    if _release(driver)[0] < _release(cuda)[0]:
+        return Finding("card", "broken", found, remedy)
+    # Within one major version, machine code runs on an older driver.
+    return Finding("card", "limited", f"{found}, so kernels that come as PTX will not load", remedy)
 
 
 def _torch_cuda() -> str | None:
@@ -55,13 +79,17 @@ def _torch_cuda() -> str | None:
     return ast.literal_eval(found[1]) if found else None
 
 
-def _torch(cuda: str | None) -> Finding:
+def _torch(gpus: list[cards.Card], cuda: str | None) -> Finding:
     version = importlib.metadata.version("torch")
-    if cards.gpus() and not cuda:
+    if gpus and not cuda:
         return Finding(
             "torch", "broken", f"{version}, without CUDA", "Install a CUDA build of torch."
         )
-    return Finding("torch", "ok", f"{version}, for CUDA {cuda}" if cuda else version)
+    found = f"{version}, for CUDA {cuda}" if cuda else version
+    if _release(version) > _release(NEWEST_TORCH):
+        remedy = f"If a right solution fails, try --stock-build, or torch {NEWEST_TORCH}."
+        return Finding("torch", "limited", f"{found}, which is newer than any tested", remedy)
+    return Finding("torch", "ok", found)
 
 
 def _host_compiler(tools: dict[str, str]) -> Finding:
@@ -95,8 +123,10 @@ def _sandbox() -> Finding:
     if sandbox.sufficient(guards):
         return Finding("sandbox", "ok", found)
     remedy = (
-        "Allow user namespaces (sysctl kernel.apparmor_restrict_unprivileged_userns=0; in Docker, "
-        "--cap-add SYS_ADMIN), or use Linux 6.12 or later with Landlock. "
+        "Use Linux 5.13 or later with Landlock enabled, or allow namespaces: in Docker, with "
+        "--cap-add SYS_ADMIN --cap-add SYS_NICE --cap-add SYS_PTRACE --security-opt "
+        "apparmor=unconfined; on Ubuntu, with sysctl "
+        "kernel.apparmor_restrict_unprivileged_userns=0. "
         "For code that you trust, pass --no-sandbox."
     )
     return Finding("sandbox", "broken", f"only {found}", remedy)
