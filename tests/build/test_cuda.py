@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from kbench.build import build
+from kbench.build import build, predict
 from kbench.build.machine import machine
 from kbench.build.spec import inline_spec
 from kbench.errors import MachineError
@@ -101,3 +101,73 @@ def test_launches_reach_the_runtime_from_two_extensions_of_one_name(level, warm,
     ]
     loading = ["image 466243b1 ba55ed50", "variable _ZN2ns5tableE 24 1"]
     assert output.splitlines() == 2 * loading + [c.format(n) for n in (10, 11) for c in calls]
+
+
+HOPPER_ONLY = """
+import os
+os.environ["TORCH_CUDA_ARCH_LIST"] = "{}"
+load_inline("m", "", '__global__ void k() {{ asm volatile("wgmma.fence.sync.aligned;"); }}',
+            functions=[])
+"""
+
+
+def test_the_solutions_arch_list_decides_what_is_built(warm, nvcc):
+    (plain,), (special,) = (predict(HOPPER_ONLY.format(value)) for value in ("", "9.0a"))
+    refused = build(plain, arch="9.0", link=False)
+    assert not refused.ok and "wgmma" in refused.log and not refused.kernels
+    accepted = build(special, arch="9.0", link=False)
+    assert (accepted.ok, accepted.reason) == (True, SPLIT), accepted.log
+    assert build(plain.with_arch_list("9.0"), arch="9.0", link=False).cached
+
+
+RESOURCES = """
+template <int N> __global__ void tile(float* p) {
+#if __CUDA_ARCH__ == 900
+  __shared__ float s[N];
+#else
+  __shared__ float s[1];
+#endif
+  s[threadIdx.x] = p[0];
+  __syncthreads();
+  p[1] = s[(int)p[2]];
+}
+extern "C" __global__ void __launch_bounds__(1024, 2) spills(volatile float* p) {
+  float v[64];
+#pragma unroll
+  for (int i = 0; i < 64; i++) v[i] = p[i];
+#pragma unroll
+  for (int i = 0; i < 64; i++) p[i] = v[63 - i];
+}
+void go() { tile<256><<<1, 1>>>(nullptr); }
+"""
+TENSOR = "#include <torch/types.h>\n"
+
+
+@pytest.mark.parametrize(
+    ("route", "prefix"),
+    [
+        ("the stock build was asked for", ""),
+        ("cuda.cu: needs no header of torch", ""),
+        ("cuda.cu: split, light headers", TENSOR),
+        ("cuda.cu: unsplit, light headers", f"{TENSOR}__managed__ int m;"),
+    ],
+    ids=["stock", "plain", "split", "unsplit"],
+)
+def test_each_route_reports_the_resources_of_the_cards_kernels(route, prefix, warm, nvcc):
+    text = prefix + RESOURCES
+    spec = inline_spec("m", "", text, is_python_module=False, no_implicit_headers=True)
+    spec = spec.with_arch_list("8.0;9.0;10.0" if route.endswith("torch") else "")
+    first, again = (build(spec, arch="9.0", link=False, stock="stock" in route) for _ in range(2))
+    assert route in first.reason and "ptxas" not in first.log
+    assert again.cached and again.kernels == first.kernels
+    tile, spills = first.kernels
+    assert (tile.name, tile.shared_bytes, tile.stack_bytes) == ("_Z4tileILi256EEvPf", 1024, 0)
+    assert (spills.name, spills.registers, spills.shared_bytes) == ("spills", 32, 0)
+    assert min(spills.stack_bytes, spills.spill_store_bytes, spills.spill_load_bytes) >= 128
+
+
+def test_a_solution_that_asks_for_the_report_finds_it_in_the_log(nvcc):
+    options = {"is_python_module": False, "no_implicit_headers": True}
+    spec = inline_spec("m", "", RESOURCES, extra_cuda_cflags=["-Xptxas", "-v"], **options)
+    result = build(spec, arch="9.0", link=False)
+    assert "Used 32 registers" in result.log and len(result.kernels) == 2

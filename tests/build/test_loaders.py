@@ -4,7 +4,7 @@ import inspect
 
 import pytest
 import torch
-from kbench.build import BuildSpec, predict
+from kbench.build import BuildSpec, architectures, headers_ready, predict
 from kbench.build.spec import inline_spec
 from kbench.runner import extensions
 from torch.utils import cpp_extension
@@ -115,6 +115,55 @@ def test_a_request_is_what_was_predicted_and_compile_only_gives_a_placeholder(lo
     assert [BuildSpec.from_json(data) for data in requests] == predict(source)
     with pytest.raises(RuntimeError, match="not loaded"):
         scope["m"].f()
+
+
+@pytest.mark.parametrize(
+    ("setting", "expected"),
+    [
+        ("os.environ[NAME] = '9.0a'", ("9.0a",)),
+        ("os.environ.setdefault(NAME, 'Hopper 8.0')", ("8.0", "9.0+PTX")),
+        ("os.environ[NAME] = '8.0'; os.environ.setdefault(NAME, '9.0a')", ("8.0",)),
+        ("if NAME not in os.environ: os.environ.update({NAME: '9.0a'})", ("9.0a",)),
+        ("os.environ[NAME] = '8.0'; del os.environ[NAME]", ()),
+        ("os.environ[NAME] = 'native'", ()),
+        ("os.environ[NAME] = 'ignored'; flags = ['-arch=sm_90']", ()),
+    ],
+)
+def test_an_arch_list_is_requested_as_predicted(setting, expected, loaders, monkeypatch):
+    monkeypatch.setattr("os.environ", {})
+    source = (
+        f"import os\nNAME = 'TORCH_CUDA_ARCH_LIST'\nflags = []\n{setting}\n"
+        "load_inline('m', '', 'int x;', extra_cuda_cflags=flags)\n"
+        "os.environ[NAME] = '7.5'\nload_inline('host', '')"
+    )
+    requests = []
+    extensions.install(requests.append)
+    exec(source, {"load_inline": loaders.load_inline})
+    assert [BuildSpec.from_json(data) for data in requests] == predict(source)
+    assert [spec.architectures for spec in predict(source)] == [expected, ()]
+
+
+@pytest.mark.parametrize("value", ["9.0a", "8.0;9.0+PTX", "Ampere 9.0a+PTX", "Ada;Hopper", "10.0a"])
+def test_an_arch_list_gives_torchs_flags(value, monkeypatch):
+    monkeypatch.setenv(architectures.VARIABLE, value)
+    assert architectures.gencode(architectures.parse(value)) == cpp_extension._get_cuda_arch_flags()
+
+
+@pytest.mark.parametrize("value", ["sm_90", "9.0;", "9.0 -ccbin=x"])
+def test_an_arch_list_that_torch_refuses_is_refused(value, loaders, monkeypatch):
+    monkeypatch.setenv(architectures.VARIABLE, value)
+    for call in (
+        cpp_extension._get_cuda_arch_flags,
+        lambda: loaders.load_inline("m", "", "int x;"),
+    ):
+        with pytest.raises(ValueError, match="Unknown CUDA arch"):
+            call()
+
+
+def test_the_headers_are_ready_only_in_a_warm_cache(monkeypatch, tmp_path):
+    assert headers_ready() == (True, True)
+    monkeypatch.setenv("KBENCH_CACHE", str(tmp_path))
+    assert headers_ready() == (False, False)
 
 
 def test_the_signatures_are_torchs():

@@ -5,13 +5,14 @@ from contextlib import suppress
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from kbench.build import BuildResult, BuildSpec, diagnostics, predict, registry
-from kbench.build.cxx.light import lighten
-from kbench.build.cxx.outline import outline
-from kbench.build.cxx.source import Source
-from kbench.build.cxx.split import Split
-from kbench.build.cxx.tokens import Unreadable, tokenize
+from kbench.build import BuildResult, BuildSpec, diagnostics, predict, resources
 from kbench.build.elf import Library
+from kbench.build.fast import registry
+from kbench.build.fast.cxx.light import lighten
+from kbench.build.fast.cxx.outline import outline
+from kbench.build.fast.cxx.source import Source
+from kbench.build.fast.cxx.split import Split
+from kbench.build.fast.cxx.tokens import Unreadable, tokenize
 from kbench.build.machine import machine
 from kbench.build.spec import inline_spec
 
@@ -231,3 +232,19 @@ def test_a_damaged_library_is_read_or_a_value_error(damage):
         data[index] = value
     with suppress(ValueError):
         Library(bytes(data)).unresolved()
+
+
+REPORT = """ptxas info    : Compiling entry function '{}' for 'sm_90a'
+ptxas info    : Function properties for {}
+    {} bytes stack frame, {} bytes spill stores, {} bytes spill loads
+ptxas info    : Used {} registers, used 1 barriers, 8 bytes cumulative stack size, {} bytes smem
+"""
+
+
+@given(st.lists(st.integers(0, 99999), min_size=5, max_size=5), st.integers(0, 150))
+def test_a_report_that_was_cut_short_lends_no_figures_to_another_kernel(figures, cut):
+    stack, stores, loads, registers, shared = figures
+    log = REPORT.format("a", "a", *[7] * 5)[:cut] + "\n" + REPORT.format("b", "b", *figures)
+    expected = resources.KernelResources("b", registers, stack, stores, loads, shared)
+    assert resources.kernels_in(log, "9.0") == (expected,)
+    assert resources.without_report(REPORT.format("b", "b", *figures) + "error: x") == "error: x"

@@ -1,13 +1,15 @@
 """Builds of a solution's C++ and CUDA extensions, outside its process and without importing torch.
 
-`builder.py` tells the story of a build, and docs/builds.md explains the routes.
+`builder.py` tells the story of a build. This folder is the stock build, and only `builder.py` adds
+the quick routes of `fast/` to it. docs/builds.md explains them.
 """
 
 from kbench.build.builder import build
 from kbench.build.diagnosis import Diagnostic, diagnostics
+from kbench.build.fast.prelude import headers_ready, warm_up
 from kbench.build.machine import toolchain
 from kbench.build.prediction import predict
-from kbench.build.prelude import warm_up
+from kbench.build.resources import KernelResources
 from kbench.build.result import BuildResult
 from kbench.build.spec import BuildSpec
 
@@ -15,8 +17,10 @@ __all__ = [
     "BuildResult",
     "BuildSpec",
     "Diagnostic",
+    "KernelResources",
     "build",
     "diagnostics",
+    "headers_ready",
     "predict",
     "toolchain",
     "warm_up",

@@ -8,15 +8,16 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from kbench.build import prelude
+from kbench.build.fast import prelude
+from kbench.build.fast.job import FastJob
+from kbench.build.fast.units import FastUnit
 from kbench.build.flags import Flags
-from kbench.build.halves import summary
 from kbench.build.job import Job, Outcome
 from kbench.build.linking import LIBRARY, link
 from kbench.build.machine import Machine, machine
 from kbench.build.result import BuildResult, recall, remember
 from kbench.build.spec import BuildSpec
-from kbench.build.units import Route, Unit
+from kbench.build.units import Unit
 from kbench.build.workspace import Stopped, Workspace
 from kbench.errors import MachineError
 from kbench.storage import cache
@@ -49,6 +50,8 @@ def build(
             "Run it on a machine with one, or pass --compile-only."
         )
     arch = arch if spec.needs_cuda else None
+    if arch and not spec.architectures:
+        spec = replace(spec, architectures=(arch,))
     facts = (spec.identity, host.fingerprint, _own_digest(), arch, link, stock, sandboxed)
     key = hashlib.sha256(repr(facts).encode()).hexdigest()[:40]
     with cache.disk_faults():
@@ -57,7 +60,7 @@ def build(
                 with cache.claim(key, start + timeout) as scratch:
                     workspace = Workspace(scratch, start + timeout, sandboxed)
                     job = _job(spec, host, arch, workspace, stock)
-                    result = recall(key) or _build(job, key, scratch, link, stock)
+                    result = recall(key) or _build(job, key, scratch, link)
                 cache.sweep()
         except TimeoutError:
             why = "the same build was under way elsewhere"
@@ -73,12 +76,16 @@ def _job(
     for file in spec.files:
         workspace.write(f"src/{file.name}", file.text)
     flags = Flags(host, spec, arch, workspace.files / "src")
-    prepared = (None, None) if stock else (prelude.light(host), prelude.full(host))
-    return Job(spec, host, flags, workspace, *prepared)
+    if stock:
+        return Job(spec, host, flags, workspace)
+    return FastJob(spec, host, flags, workspace, prelude.light(host), prelude.full(host))
 
 
-def _build(job: Job, key: str, scratch: Path, runnable: bool, stock: bool) -> BuildResult:
-    units = [Unit(job, index, file, stock) for index, file in enumerate(job.spec.sources)]
+def _build(job: Job, key: str, scratch: Path, runnable: bool) -> BuildResult:
+    units = [
+        FastUnit(job, index, file) if isinstance(job, FastJob) else Unit(job, index, file)
+        for index, file in enumerate(job.spec.sources)
+    ]
     stopped = None
     try:
         outcome = _compile_and_link(job, units, runnable)
@@ -88,11 +95,12 @@ def _build(job: Job, key: str, scratch: Path, runnable: bool, stock: bool) -> Bu
         ok=outcome.ok,
         timed_out=bool(stopped and stopped.timed_out),
         library=None,
-        path="stock" if any(unit.route is Route.STOCK for unit in units) else "fast",
+        path="stock" if any(unit.is_stock for unit in units) else "fast",
         cached=False,
-        reason="the stock build was asked for" if stock else "; ".join(map(Unit.describe, units)),
+        reason="; ".join(dict.fromkeys(unit.describe() for unit in units)),
         seconds=0,
         log=outcome.log[:_LONGEST_LOG],
+        kernels=outcome.kernels,
     )
     if stopped or not (outcome.ok or (outcome.errors and not _MENDABLE.search(outcome.log))):
         return result
@@ -104,18 +112,20 @@ def _compile_and_link(job: Job, units: list[Unit], runnable: bool) -> Outcome:
     """In rounds, so that a certain error in one file spares the others their slow routes."""
     while True:
         with ThreadPoolExecutor(_MOST_FILES_AT_ONCE) as pool:
-            list(pool.map(Unit.advance, [unit for unit in units if not unit.outcome.ok]))
+            list(pool.map(lambda unit: unit.advance(), [u for u in units if not u.outcome.ok]))
         outcomes = [unit.outcome for unit in units]
         if failed := [outcome for outcome in outcomes if not outcome.ok and outcome.final]:
             return replace(failed[0], log="\n".join(outcome.log for outcome in failed))
         if all(outcome.ok for outcome in outcomes):
             linked = link(job, units, runnable)
             if linked.ok:
-                return replace(linked, log="".join(o.log for o in (*outcomes, linked)))
+                kernels = dict.fromkeys(k for outcome in outcomes for k in outcome.kernels)
+                log = "".join(outcome.log for outcome in (*outcomes, linked))
+                return replace(linked, log=log, kernels=tuple(kernels))
             if linked.final:
                 return linked
             for unit in units:
-                unit.retreat(f"a quicker route did not link ({summary(linked)})")
+                unit.retreat(f"a quicker route did not link ({linked.summary})")
 
 
 @functools.cache

@@ -1,15 +1,18 @@
 """What the steps of one build share."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from kbench.build import resources
 from kbench.build.flags import Flags
 from kbench.build.machine import Machine
 from kbench.build.messages import Error, errors_in
-from kbench.build.prelude import Light
 from kbench.build.spec import BuildSpec
 from kbench.build.workspace import Workspace
+
+_ASKS_FOR_REPORT = re.compile(r"(^|[=,])(-v|--verbose)\b|res(ource)?-usage")
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,11 @@ class Outcome:
     log: str = ""
     errors: tuple[Error, ...] = ()
     final: bool = False
+    kernels: tuple[resources.KernelResources, ...] = ()
+
+    @property
+    def summary(self) -> str:
+        return self.errors[0].text[:120] if self.errors else "a compiler failed"
 
 
 @dataclass(frozen=True)
@@ -28,14 +36,23 @@ class Job:
     machine: Machine
     flags: Flags
     workspace: Workspace
-    light: Light | None
-    full: Path | None
+
+    @property
+    def prepared(self) -> list[Path]:
+        """Further folders that the compilers read."""
+        return []
+
+    @property
+    def link_support(self) -> tuple[list[str], list[str]]:
+        """For units that are not exact: the linker's further objects, and flags for libraries."""
+        return [], []
 
     def run(self, argv: Sequence[str], product: str, final: bool = False) -> Outcome:
-        prepared = [self.light.folder] if self.light else []
-        prepared += [self.full.parent] if self.full else []
-        ok, log = self.workspace.run(argv, product, read=prepared)
-        return Outcome(True, log) if ok else self.failure(log, final)
+        ok, log = self.workspace.run(argv, product, read=self.prepared)
+        kernels = resources.kernels_in(log, self.flags.arch) if self.flags.arch else ()
+        if not any(map(_ASKS_FOR_REPORT.search, self.flags.nvcc_extra)):
+            log = resources.without_report(log)
+        return Outcome(True, log, kernels=kernels) if ok else self.failure(log, final)
 
     def failure(self, log: str, final: bool) -> Outcome:
         errors = errors_in(log, {file.name for file in self.spec.files})

@@ -7,12 +7,10 @@ from dataclasses import replace
 from kbench.build.elf import Library
 from kbench.build.flags import split_words
 from kbench.build.job import Job, Outcome
-from kbench.build.machine import NATIVE
-from kbench.build.prelude import TORCH_CUDA_LIBRARIES, TORCH_LIBRARIES
-from kbench.build.units import Route, Unit
+from kbench.build.machine import TORCH_CUDA_LIBRARIES, TORCH_LIBRARIES
+from kbench.build.units import Unit
 
 LIBRARY = "extension.so"
-_EXACT_ROUTES = (Route.STOCK, Route.PLAIN, Route.FULL)
 # C symbols that a process which has imported torch may have from elsewhere.
 _AMBIENT = re.compile(r"_?Py|cu[A-Za-z]+|nv[a-zA-Z]|nccl|omp_|GOMP_|__")
 _C_LIBRARY = re.compile(r"-l(cu[a-zA-Z]+|nv\w+|m|dl|rt|pthread|gomp|stdc\+\+|c10\w*|torch\w*)")
@@ -24,12 +22,11 @@ _MOST_REPORTED = 8
 def link(job: Job, units: Sequence[Unit], runnable: bool) -> Outcome:
     """Without `runnable`, the libraries that only a run would need are left out."""
     assert job.machine.cxx is not None
-    exact = all(unit.route in _EXACT_ROUTES for unit in units)
+    exact = all(unit.exact for unit in units)
     command = [job.machine.cxx, "-shared", *(job.workspace.path(unit.product) for unit in units)]
-    if job.light and not exact:
-        trim = f"-Wl,--gc-sections,--version-script={NATIVE / 'exports.map'}"
-        command += [str(job.light.runtime), trim]
-    outcome = job.run(command + (_libraries(job, exact) if runnable else []), LIBRARY, final=exact)
+    objects, shortcuts = ([], []) if exact else job.link_support
+    libraries = _libraries(job, shortcuts) if runnable else []
+    outcome = job.run(command + objects + libraries, LIBRARY, final=exact)
     for name in re.findall(r"cannot find -l(\w+)", outcome.log):
         job.machine.require_library(name)
     if not outcome.ok:
@@ -56,15 +53,13 @@ def link(job: Job, units: Sequence[Unit], runnable: bool) -> Outcome:
     return outcome
 
 
-def _libraries(job: Job, exact: bool) -> list[str]:
+def _libraries(job: Job, shortcuts: list[str]) -> list[str]:
     machine, cuda = job.machine, job.spec.with_cuda
     flags = [machine.library_flag(flag) for flag in split_words(job.spec.ldflags)]
     folder = machine.torch / "lib"
     names = TORCH_LIBRARIES + TORCH_CUDA_LIBRARIES * cuda
     installed = [f"-l{name}" for name in names if (folder / f"lib{name}.so").exists()]
-    if job.light and not exact:
-        flags += [f"-L{job.light.stand_ins}", "-Wl,--no-as-needed"]
-    flags += [f"-L{folder}", *installed]
+    flags += [*shortcuts, f"-L{folder}", *installed]
     if cuda:
         flags += [f"-L{folder}" for folder in machine.cuda_library_folders()]
         flags += [

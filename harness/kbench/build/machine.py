@@ -14,7 +14,9 @@ from pathlib import Path
 
 from kbench.errors import MachineError
 
-NATIVE = Path(__file__).resolve().parent / "native"
+_CPU_WHEEL = Path(__file__).resolve().parent / "cpu_wheel"
+TORCH_LIBRARIES = ("c10", "torch_cpu", "torch", "torch_python")
+TORCH_CUDA_LIBRARIES = ("c10_cuda", "torch_cuda")
 _ENVIRONMENT = ("PATH", "CUDA_HOME", "CUDA_PATH", "CXX", "CC")
 # Parts of CUDA that are installed apart from the compiler: each one's prefix and package.
 _OPTIONAL_PARTS = {
@@ -72,7 +74,7 @@ class Machine:
         folders = [self.torch / "include", self.torch / "include/torch/csrc/api/include"]
         folders += [self.cuda / "include"] if cuda and self.cuda else []
         folders.append(Path(sysconfig.get_path("include", scheme="posix_prefix")))
-        return folders + ([*self._wheel_folders("include"), NATIVE / "cpu_wheel"] if cuda else [])
+        return folders + ([*self._wheel_folders("include"), _CPU_WHEEL] if cuda else [])
 
     def cuda_library_folders(self) -> list[Path]:
         assert self.cuda is not None

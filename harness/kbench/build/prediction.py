@@ -5,6 +5,7 @@ from collections import ChainMap
 from contextlib import suppress
 from typing import Any
 
+from kbench.build.architectures import VARIABLE
 from kbench.build.constants import Evaluator, Exhausted, Unknown, dotted, last_name
 from kbench.build.spec import BuildSpec, inline_spec
 
@@ -36,6 +37,7 @@ class _Walk:
         self._pending: list[tuple[ast.FunctionDef, Names]] = []
         self._called: set[ast.FunctionDef] = set()
         self._depth = 0
+        self._environment: dict[str, Any] = {}  # What the solution has put in `os.environ`.
 
     def module(self, tree: ast.Module) -> None:
         self._block(tree.body, self._globals)
@@ -65,7 +67,9 @@ class _Walk:
                 if not (isinstance(test, ast.Compare) and dotted(test.left) == "__name__"):
                     taken = self._known(test, names)
                     self._block(body if taken else orelse, names)
+                    environment = self._environment.copy()
                     self._block(orelse if taken is Unknown else [], names.new_child())
+                    self._environment = environment
             case ast.Try(body=body) | ast.With(body=body) | ast.For(body=body):
                 self._block(body, names)
             case _:
@@ -77,6 +81,10 @@ class _Walk:
 
     def _assign(self, node: ast.stmt, names: Names) -> None:
         match node:
+            case ast.Assign([ast.Subscript(target, key)], value) if last_name(target) == "environ":
+                self._environment[str(self._known(key, names))] = self._known(value, names)
+            case ast.Delete([ast.Subscript(target, key)]) if last_name(target) == "environ":
+                self._environment.pop(str(self._known(key, names)), None)
             case ast.Assign(targets, value):
                 names.update(dict.fromkeys(map(dotted, targets), self._known(value, names)))
             case ast.AnnAssign(target=target, value=ast.expr() as value):
@@ -98,7 +106,16 @@ class _Walk:
                 call = ast.Call(call.func, call.args, relevant)
                 arguments, keywords = self._evaluator.arguments(call, names)
                 spec = inline_spec(*arguments, **keywords)
+                # A list that is computed is most likely the card's own architecture.
+                listed = self._environment.get(VARIABLE)
+                spec = spec.with_arch_list(listed if isinstance(listed, str) else "")
                 self.specs[spec.identity] = spec
+        elif name in ("setdefault", "update", "pop") and dotted(call.func).endswith(
+            f"environ.{name}"
+        ):
+            with suppress(Unknown, TypeError, ValueError, KeyError):
+                arguments, keywords = self._evaluator.arguments(call, names)
+                getattr(self._environment, name)(*arguments, **keywords)
         elif isinstance(call.func, ast.Name) and name in self._functions:
             self._enter(self._functions[name], names, call)
 

@@ -2,9 +2,11 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
 from typing import Any
+
+from kbench.build import architectures as arch_list
 
 SCHEMA = 1
 MOST_FILES = 256
@@ -12,7 +14,7 @@ MOST_CHARACTERS = 8 << 20
 _MOST_WORDS = 1024
 _LONGEST_WORD = 4096
 _CUDA_HEADERS = ("#include <torch/types.h>", "#include <cuda.h>", "#include <cuda_runtime.h>")
-_WORD_LISTS = ("functions", "cflags", "cuda_cflags", "ldflags", "include_paths")
+_WORD_LISTS = ("functions", "cflags", "cuda_cflags", "ldflags", "include_paths", "architectures")
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class BuildSpec:
     include_paths: tuple[str, ...] = ()  # absolute, or relative like the files' names
     with_cuda: bool = False
     is_python_module: bool = True
+    architectures: tuple[str, ...] = ()  # such as "9.0a" or "8.0+PTX"; by default the card's
 
     def __post_init__(self) -> None:
         _check_word(self.name, "name")
@@ -51,7 +54,16 @@ class BuildSpec:
             raise ValueError("with_cuda and is_python_module must be true or false")
         if not self.name or not self.sources:
             raise ValueError("an extension needs a name and a source")
+        for name in self.architectures:
+            if not arch_list.ARCHITECTURE.fullmatch(name):
+                raise ValueError(f"Unknown CUDA arch ({name}) in {arch_list.VARIABLE}")
         _check_files(self.files)
+
+    def with_arch_list(self, value: str) -> "BuildSpec":
+        """Under this `TORCH_CUDA_ARCH_LIST`. torch ignores it if a flag names an architecture."""
+        if not self.with_cuda or any("arch" in flag for flag in self.cuda_cflags):
+            return self
+        return replace(self, architectures=arch_list.parse(value))
 
     @property
     def files(self) -> tuple[SourceFile, ...]:

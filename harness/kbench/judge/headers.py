@@ -4,8 +4,7 @@ import subprocess
 import sys
 import time
 
-from kbench.build import prelude
-from kbench.build.machine import machine
+from kbench import build
 from kbench.client import launcher
 from kbench.storage.paths import PACKAGE
 
@@ -17,8 +16,7 @@ def await_precompiled(*, sandboxed: bool) -> None:
 
     Its maker is a process of its own, so the work is not lost when this evaluation ends.
     """
-    host = machine()
-    if prelude.light(host) and prelude.full(host):
+    if all(build.headers_ready()):
         return
     program = (
         f"import sys; sys.path.append({str(PACKAGE.parent)!r}); from kbench import build; "
@@ -26,5 +24,5 @@ def await_precompiled(*, sandboxed: bool) -> None:
     )
     env = launcher.environment()
     maker = subprocess.Popen([sys.executable, "-P", "-c", program], env=env, start_new_session=True)
-    while maker.poll() is None and not prelude.light(host):
+    while maker.poll() is None and not build.headers_ready()[0]:
         time.sleep(_POLL_S)

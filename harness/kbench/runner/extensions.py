@@ -19,6 +19,7 @@ from typing import Any
 import torch
 from torch.utils import cpp_extension
 
+from kbench.build import architectures
 from kbench.build.spec import MOST_FILES, BuildSpec, SourceFile, inline_spec, words
 
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*([<"])([^>"\n]+)', re.MULTILINE)
@@ -31,18 +32,22 @@ loaded: list[ModuleType] = []
 def install(request: Callable[[dict], str | None]) -> None:
     """Replace torch's two loaders. `request` returns a library's path, or None for no library."""
 
+    def built(spec: BuildSpec) -> Any:
+        spec = spec.with_arch_list(os.environ.get(architectures.VARIABLE, ""))
+        return _load(spec, request(spec.to_json()))
+
     @functools.wraps(cpp_extension.load_inline)
     def load_inline(*arguments: Any, **keywords: Any) -> Any:
         spec = inline_spec(*arguments, **keywords)
         given = arguments[_BUILD_DIRECTORY:] or [keywords.get("build_directory")]
         folder = Path(os.path.abspath(given[0] or "."))
         spec = _with_files(spec, {folder / file.name: file.text for file in spec.sources})
-        return _load(spec, request(spec.to_json()))
+        return built(spec)
 
     @functools.wraps(cpp_extension.load)
     def load(*arguments: Any, **keywords: Any) -> Any:
         spec = _files_spec(*arguments, **keywords)
-        return _load(spec, request(spec.to_json()))
+        return built(spec)
 
     cpp_extension.load_inline = load_inline
     cpp_extension.load = load

@@ -1,13 +1,14 @@
 """The cache on disk: folders that appear whole, locks that die with their owners, a size limit."""
 
 import errno
-import fcntl
 import os
 import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from filelock import FileLock
 
 from kbench.errors import MachineError
 from kbench.storage.paths import cache_dir, make_folder
@@ -119,23 +120,11 @@ def _limit() -> int:
 
 @contextmanager
 def _lock(path: Path, deadline: float) -> Iterator[None]:
-    while True:
-        with path.open("w") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                # The last owner unlinks the file, and a lock on an unlinked file locks nothing.
-                owned = os.path.samestat(os.fstat(file.fileno()), path.stat())
-            except (BlockingIOError, FileNotFoundError):
-                owned = False
-            if owned:
-                try:
-                    yield
-                finally:
-                    path.unlink(missing_ok=True)
-                return
-        if time.monotonic() >= deadline:
-            raise TimeoutError
-        time.sleep(_POLL)
+    with FileLock(path).acquire(max(deadline - time.monotonic(), 0), _POLL):
+        try:
+            yield
+        finally:
+            path.unlink(missing_ok=True)  # filelock retries if the file it locked was unlinked.
 
 
 def _remove(folder: Path) -> None:

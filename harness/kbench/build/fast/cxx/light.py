@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from kbench.build.cxx.source import Source
-from kbench.build.cxx.tokens import Edit, Token, Unreadable
+from kbench.build.fast.cxx.source import Source
+from kbench.build.fast.cxx.tokens import Edit, Token, Unreadable
 
 WITH_BINDING = frozenset({"torch/extension.h", "torch/python.h"})
 _WITH_FRONTEND = WITH_BINDING | {"torch/torch.h", "torch/all.h"}

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from kbench.build.cxx.tokens import Edit, Token, Unreadable, apply, inside, tokenize
+from kbench.build.fast.cxx.tokens import Edit, Token, Unreadable, apply, inside, tokenize
 
 _INCLUDE = re.compile(r'#\s*include\s*[<"]([^>"\n]+)[>"]')
 _LONGEST_TEXT = 1 << 20

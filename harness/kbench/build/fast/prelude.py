@@ -12,17 +12,16 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from kbench.build.cxx.outline import included_files, outline
-from kbench.build.cxx.tokens import Unreadable
+from kbench.build.fast.cxx.outline import included_files, outline
+from kbench.build.fast.cxx.tokens import Unreadable
 from kbench.build.flags import system_includes
-from kbench.build.machine import NATIVE, Machine, machine
+from kbench.build.machine import TORCH_CUDA_LIBRARIES, TORCH_LIBRARIES, Machine, machine
 from kbench.build.workspace import Stopped, Workspace, write_file
 from kbench.errors import HarnessError
 from kbench.storage import cache
 from kbench.storage.paths import make_folder
 
-TORCH_LIBRARIES = ("c10", "torch_cpu", "torch", "torch_python")
-TORCH_CUDA_LIBRARIES = ("c10_cuda", "torch_cuda")
+NATIVE = Path(__file__).resolve().parent / "native"
 # Without this, GCC at -O0 emits every constant and static function of the headers.
 LIGHT_FLAGS = ["-ftoplevel-reorder"]
 _LEVELS = ("-O0", "-O3", "-O2")
@@ -64,6 +63,12 @@ def full(host: Machine) -> Path | None:
     """All of torch/extension.h, precompiled for -O0."""
     key = _key(host, "full")
     return cache.entry(key) / "full.h" if cache.used(key) else None
+
+
+def headers_ready() -> tuple[bool, bool]:
+    """Whether the light and the full precompiled header are there."""
+    host = machine()
+    return light(host) is not None, full(host) is not None
 
 
 def warm_up(arch: str | None, sandboxed: bool = True) -> None:

@@ -1,8 +1,8 @@
 """Kernels and their launches, rewritten as plain C++ that calls the CUDA runtime."""
 
-from kbench.build.cxx.declarations import Declaration, Reader
-from kbench.build.cxx.source import Source
-from kbench.build.cxx.tokens import Edit, Token, Unreadable
+from kbench.build.fast.cxx.declarations import Declaration, Reader
+from kbench.build.fast.cxx.source import Source
+from kbench.build.fast.cxx.tokens import Edit, Token, Unreadable
 
 MARKER = "kbench_kernel"  # a static variable of every stub; its symbol names the kernel
 _NOT_PARAMETER_NAMES = frozenset(

@@ -10,12 +10,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from kbench.build.cxx import device_headers as headers
-from kbench.build.cxx.declarations import Declaration
-from kbench.build.cxx.items import Item, Items, Role
-from kbench.build.cxx.launches import calls_without_launch, erase, launches, stub
-from kbench.build.cxx.source import Source
-from kbench.build.cxx.tokens import Edit, Unreadable, apply
+from kbench.build.fast.cxx import device_headers as headers
+from kbench.build.fast.cxx.declarations import Declaration
+from kbench.build.fast.cxx.items import Item, Items, Role
+from kbench.build.fast.cxx.launches import calls_without_launch, erase, launches, stub
+from kbench.build.fast.cxx.source import Source
+from kbench.build.fast.cxx.tokens import Edit, Unreadable, apply
 
 _NVCC_MACRO = re.compile(r"__(CUDACC|NVCC|CUDA_ARCH_LIST)\w*")
 _MOST_ITEMS = 2000  # the closures below are quadratic

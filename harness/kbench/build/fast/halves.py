@@ -4,12 +4,14 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from kbench.build import blame, host, registry
-from kbench.build.cxx.device_headers import TORCH_HEADER
-from kbench.build.cxx.source import Source
-from kbench.build.cxx.split import Half, Split
-from kbench.build.cxx.tokens import Unreadable
-from kbench.build.job import Job, Outcome
+from kbench.build.fast import blame, host, registry
+from kbench.build.fast.cxx.device_headers import TORCH_HEADER
+from kbench.build.fast.cxx.source import Source
+from kbench.build.fast.cxx.split import Half, Split
+from kbench.build.fast.cxx.tokens import Unreadable
+from kbench.build.fast.flags import host_half
+from kbench.build.fast.job import FastJob
+from kbench.build.job import Outcome
 
 _NARROW_TYPES = {"half": "cuda_fp16.h", "bfloat16": "cuda_bf16.h", "__nv_fp": "cuda_fp8.h"}
 
@@ -17,9 +19,9 @@ _NARROW_TYPES = {"half": "cuda_fp16.h", "bfloat16": "cuda_bf16.h", "__nv_fp": "c
 class Halves:
     """The constructor and `compile` raise Unreadable if the file cannot be built this way."""
 
-    def __init__(self, job: Job, source: Source, unit: int) -> None:
+    def __init__(self, job: FastJob, source: Source, unit: int) -> None:
         self._job, self._name = job, str(unit)
-        self._flags = job.flags.host_half()
+        self._flags = host_half(job)
         self._split = Split(source, unit)
         self.product = f"joined-{unit}.s"  # assembly for the linker
         self.all_headers = ""  # why the host half needed all of torch's headers
@@ -68,7 +70,7 @@ class Halves:
             )
             if light.ok:
                 return light
-            self.all_headers = f"the light header was not enough ({summary(light)})"
+            self.all_headers = f"the light header was not enough ({light.summary})"
         except Unreadable as reason:
             if not reason.args[0].startswith("it uses torch::"):
                 raise
@@ -97,7 +99,7 @@ class Halves:
         return replace(outcome, final=final)
 
 
-def is_unknown_to_torch(job: Job, unit: str, name: str, missing_text: str) -> bool:
+def is_unknown_to_torch(job: FastJob, unit: str, name: str, missing_text: str) -> bool:
     """Whether the stock headers, and those in `missing_text`, leave a global name unknown."""
     lines = missing_text.splitlines()
     others = [line for line in lines if not TORCH_HEADER.search(line) or "/cuda/" in line]
@@ -106,7 +108,3 @@ def is_unknown_to_torch(job: Job, unit: str, name: str, missing_text: str) -> bo
     probe = f'{given}\n#line 1 "probe"\n{question}'
     outcome = host.compile_full(job, f"probe-{unit}", probe, [], host.NOTHING)
     return bool(re.search(rf"(?m)^probe:2:\d+: error: '(::)?{name}' has not been", outcome.log))
-
-
-def summary(outcome: Outcome) -> str:
-    return outcome.errors[0].text[:120] if outcome.errors else "a compiler failed"

@@ -3,13 +3,13 @@
 import re
 from dataclasses import replace
 
-from kbench.build.cxx.light import lighten, operator_headers
-from kbench.build.cxx.source import Source
-from kbench.build.cxx.tokens import Unreadable, apply
-from kbench.build.flags import configures_headers, precompiled_level
-from kbench.build.job import Job, Outcome
-from kbench.build.machine import NATIVE
-from kbench.build.prelude import LIGHT_FLAGS
+from kbench.build.fast.cxx.light import lighten, operator_headers
+from kbench.build.fast.cxx.source import Source
+from kbench.build.fast.cxx.tokens import Unreadable, apply
+from kbench.build.fast.flags import configures_headers, precompiled_level, without_defaults
+from kbench.build.fast.job import FastJob
+from kbench.build.fast.prelude import LIGHT_FLAGS, NATIVE
+from kbench.build.job import Outcome
 
 NOTHING = "nothing"  # as a product: only look for errors
 _MOST_ERRORS = "-fmax-errors=8"
@@ -17,7 +17,7 @@ _MOST_ERRORS = "-fmax-errors=8"
 _LACKING = re.compile(r"kbench|incomplete type|(member of|in namespace) '(torch|at|c10|std|py)")
 
 
-def light_text(job: Job, text: str) -> str:
+def light_text(job: FastJob, text: str) -> str:
     """The text with only those headers of torch that it needs. Raises Unreadable."""
     source = Source(text)
     lightening = lighten(source, job.machine.is_operator)
@@ -29,8 +29,8 @@ def includes(*headers: str) -> str:
     return "".join(f"#include <{header}>\n" for header in headers)
 
 
-def compile_light(job: Job, name: str, text: str, extra: list[str], product: str) -> Outcome:
-    extra = job.flags.without_defaults(extra)
+def compile_light(job: FastJob, name: str, text: str, extra: list[str], product: str) -> Outcome:
+    extra = without_defaults(job, extra)
     if any(flag.startswith("-Werror") for flag in extra):
         raise Unreadable("it makes warnings errors")
     before, header = [f"-I{NATIVE}"], str(NATIVE / "kbench/light.h")
@@ -43,9 +43,9 @@ def compile_light(job: Job, name: str, text: str, extra: list[str], product: str
     return job.run([*job.flags.cxx(extra, before), *own, path, _stage(product)], product)
 
 
-def compile_full(job: Job, name: str, text: str, extra: list[str], product: str) -> Outcome:
+def compile_full(job: FastJob, name: str, text: str, extra: list[str], product: str) -> Outcome:
     """Compile with torch/extension.h first. It stops at the first error, which GCC finds early."""
-    extra = job.flags.without_defaults(extra)
+    extra = without_defaults(job, extra)
     plain = [flag for flag in extra if not flag.startswith("-O")]
     path = job.workspace.write(f"full-{name}.cpp", text)
 

@@ -10,8 +10,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kbench.build.cxx.declarations import Declaration, Reader
-from kbench.build.cxx.tokens import Edit, Token, apply, tokenize
+from kbench.build.fast.cxx.declarations import Declaration, Reader
+from kbench.build.fast.cxx.tokens import Edit, Token, apply, tokenize
 
 _LINE_MARKER = re.compile(r'^# \d+ "(.*)".*\n', re.MULTILINE)
 # With one of these before its name, a function's body is needed where it is called.

@@ -7,9 +7,9 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from kbench.build.cxx.launches import MARKER
-from kbench.build.cxx.split import Variable
-from kbench.build.cxx.tokens import Unreadable
+from kbench.build.fast.cxx.launches import MARKER
+from kbench.build.fast.cxx.split import Variable
+from kbench.build.fast.cxx.tokens import Unreadable
 
 _MARKER_SYMBOL = re.compile(
     rf"^\s*\.(?:comm|size)\s+(_ZZ(\w+)E{len(MARKER)}{MARKER}),", re.MULTILINE

@@ -6,7 +6,7 @@ error is the author's only if none of that can explain it. In doubt, a slower ro
 
 import re
 
-from kbench.build.cxx.split import Half
+from kbench.build.fast.cxx.split import Half
 from kbench.build.messages import Error
 
 # What GCC and nvcc's front end both refuse.

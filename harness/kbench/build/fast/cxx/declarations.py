@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from kbench.build.cxx.tokens import Token, Unreadable, pair_brackets
+from kbench.build.fast.cxx.tokens import Token, Unreadable, pair_brackets
 
 # Words whose parentheses are not a parameter list.
 _ANNOTATIONS = frozenset(

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from kbench.build.cxx.declarations import Declaration, Reader
-from kbench.build.cxx.source import Source
-from kbench.build.cxx.tokens import Unreadable
+from kbench.build.fast.cxx.declarations import Declaration, Reader
+from kbench.build.fast.cxx.source import Source
+from kbench.build.fast.cxx.tokens import Unreadable
 
 _PASSIVE = frozenset(
     ["using", "typedef", "enum", "static_assert", "constexpr", "consteval", "namespace"]

@@ -1,0 +1,1 @@
+"""The quick routes, which `stock=True` switches off. Each falls back to the stock build."""
