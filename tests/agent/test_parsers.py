@@ -33,7 +33,18 @@ def test_any_reply_is_refused_or_can_be_stored(message, usage):
         return
     assert Turn.model_validate_json(turn.model_dump_json()) == turn
     assert turn.tokens.total >= turn.tokens.input + turn.tokens.output > 0
-    assert all(call.id for call in turn.calls)
+
+
+NAME = st.text("a\ud800", min_size=1, max_size=2)
+
+
+@given(st.lists(st.tuples(NAME, NAME | st.none()), min_size=1, max_size=2))
+def test_each_call_of_a_well_formed_reply_gets_an_id_and_can_be_stored(calls):
+    sent = [{"id": id, "function": {"name": name, "arguments": name}} for name, id in calls]
+    body = json.dumps({"choices": [{"message": {"content": calls[0][0], "tool_calls": sent}}]})
+    turn = completion.parse(body, 1, 9)
+    assert Turn.model_validate_json(turn.model_dump_json()) == turn
+    assert len(turn.calls) == len(calls) and all(call.id for call in turn.calls)
 
 
 def test_the_forms_that_endpoints_differ_in():

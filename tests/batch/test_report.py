@@ -95,16 +95,31 @@ def test_changed_verdicts_come_with_their_reasons(run):
 
 keys = st.sampled_from(["1", "correctness", "sample_id", "metadata"])
 
+entries = st.fixed_dictionaries(
+    {"correctness": st.sampled_from([True, False, "false", 1, None])},
+    optional={"sample_id": st.integers(0, 2)},
+)
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow])
+@given(st.dictionaries(st.sampled_from("12"), entries, min_size=1), st.booleans())
+def test_results_are_read_exactly_if_each_is_true_or_false(content, listed):
+    written = {key: [entry] if listed else entry for key, entry in content.items()}
+    file = support.write(Path("old.json"), json.dumps(written))
+    if all(isinstance(entry["correctness"], bool) for entry in content.values()):
+        assert changes.read(file) == {(k, e.get("sample_id", 0)): e for k, e in content.items()}
+    else:
+        with pytest.raises(UsageError, match="neither true nor false"):
+            changes.read(file)
+
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow])
 @given(st.recursive(st.booleans() | st.text(), lambda x: st.lists(x) | st.dictionaries(keys, x)))
 def test_any_json_is_read_as_results_or_refused(content):
     try:
-        found = changes.read(support.write(Path("old.json"), json.dumps(content)))
+        changes.read(support.write(Path("old.json"), json.dumps(content)))
     except UsageError as error:
         assert "old.json is not an eval_results.json" in str(error)
-    else:
-        assert all(entry["correctness"] in (True, False) for entry in found.values())
 
 
 def test_a_damaged_verdict_and_mixed_rules_are_warned_of(run):

@@ -36,6 +36,7 @@ def test_a_habit_is_split(habit, warm, nvcc):
         result = build(inline_spec(**arguments(habit)), arch="9.0", link=False)
     except MachineError as error:
         assert habit == "cublas" and "pip install nvidia-cu" in str(error)
+        pytest.skip("needs cuBLAS")
     else:
         assert (result.ok, result.reason, result.library) == (True, SPLIT, None), result.log
 

@@ -34,7 +34,7 @@ FAULTS = {
     "missing include": (
         "auto y",
         "at::cuda::getCurrentCUDAStream(); auto y",
-        "getCurrentCUDAStream|cuda",
+        "'getCurrentCUDAStream' is not a member|'at::cuda' has not been declared",
     ),
     "missing instance": ("return y", "x.data_ptr<half>(); return y", "no data_ptr<__half>"),
     "outdated dispatch": (

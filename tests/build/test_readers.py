@@ -1,5 +1,6 @@
 """Everything that reads what a solution wrote: C++, Python, requests, logs and libraries."""
 
+import re
 from contextlib import suppress
 
 import pytest
@@ -24,15 +25,18 @@ template <int N = 1> __global__ void k(float* p, int n = 2) { p[0] = c[N]; /* } 
 void f(torch::Tensor x) { float* p = x.data_ptr<float>(); GO(3); ::k<1><<<1, 2>>>(p); g(c, "}"); }
 """
 PIECES = [token.text + "\n" * (token.kind == "directive") for token in tokenize(CUDA)]
+NO_CODE = re.compile(r"(\s|\\\n|//(\\\n|.)*|/\*(?s:.*))*")
 ORDINARY = inline_spec("m", "int f();\nint g();", "int h;", functions=["f"])
 
 
 @given(st.text(st.sampled_from("ab1 \n\"'\\/*#R()<>:."), max_size=60))
-def test_tokens_are_ordered_slices_of_the_text(text):
+def test_tokens_are_ordered_slices_of_the_text_that_leave_out_only_comments(text):
     end = 0
     for token in tokenize(text):
         assert token.start >= end and text[token.start : token.end] == token.text != ""
+        assert NO_CODE.fullmatch(text, end, token.start)
         end = token.end
+    assert NO_CODE.fullmatch(text, end)
 
 
 @given(
@@ -165,6 +169,33 @@ def test_a_prediction_is_what_python_would_pass(expression):
         assert spec == eval(source, {"load_inline": inline_spec, "x": "y"})
 
 
+TEXTS = st.recursive(
+    st.sampled_from(["'a-a'", "' b '", "x", "f'{x}{2}'"]),
+    lambda inner: st.builds(
+        str.format,
+        st.sampled_from(
+            [
+                "({} + {})",
+                "('%s;%s' % ({}, {}))",
+                "'a'.join([{}, {}])",
+                "'{{1}}{{0}}'.format({}, {})",
+                "{}.replace('a', {}).strip()",
+                "[{}, {}][-1].upper()",
+            ]
+        ),
+        inner,
+        inner,
+    ),
+    max_leaves=5,
+)
+
+
+@given(TEXTS)
+def test_text_that_needs_no_running_is_always_predicted(expression):
+    source = f"load_inline('m', {expression})"
+    assert predict(f"x = 'y'\n{source}") == [eval(source, {"load_inline": inline_spec, "x": "y"})]
+
+
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text(st.sampled_from("a./\0\ud800"), max_size=4),
     lambda inner: (
@@ -181,6 +212,19 @@ def test_a_request_is_valid_or_a_value_error(field, value):
         assert BuildSpec.from_json(spec.to_json()).identity == spec.identity
 
 
+@given(
+    st.sampled_from(["functions", "cflags", "cuda_cflags", "ldflags", "include_paths"]),
+    st.lists(st.text(st.sampled_from("a -\0\ud800"), max_size=2), max_size=2),
+)
+def test_words_are_accepted_exactly_if_a_command_line_can_hold_them(field, words):
+    request = ORDINARY.to_json() | {field: words}
+    if {"\0", "\ud800"} & set("".join(words)):
+        with pytest.raises(ValueError):
+            BuildSpec.from_json(request)
+    else:
+        assert BuildSpec.from_json(request).to_json() == request
+
+
 @pytest.mark.parametrize(
     "name", ["/etc/a", "../a", "a/../../b", "", "a\nb", "main.cpp", "main.cpp/a"]
 )
@@ -190,6 +234,7 @@ def test_a_request_cannot_name_a_file_outside_its_folder_or_twice(name):
 
 
 LOG = [
+    "\nmain.cpp:2:1: error: ",
     "main.cpp:",
     "cuda.cu(",
     "0",
@@ -214,9 +259,12 @@ def test_any_log_gives_a_diagnostic_within_the_source(log):
     assert found and all(each.line in (None, 1, 2, 3) for each in found)
 
 
-@given(st.text(st.sampled_from("k<>(), "), max_size=20))
-def test_each_template_instance_gets_an_expression(signature):
-    assert len(registry.instances([f"void {signature}", "k(int)"], {"k"})) == 1
+@given(st.sampled_from(["k", "ns::k", "other"]), st.text("int<>, "), st.sampled_from(["", "(int)"]))
+def test_each_template_instance_gets_an_expression(name, arguments, nested):
+    instance, parameters = f"{name}<{arguments}{nested}>", f"(float (*){nested})"
+    cast = f"static_cast<void (*){parameters}>({instance})"
+    found = registry.instances([f"void {instance}{parameters}", "k(int)"], {"k"})
+    assert found == [instance if name == "other" else cast]
 
 
 @given(

@@ -183,13 +183,12 @@ def test_a_bad_source_names_its_fault_and_line(submitted, code, line):
 lines = st.sampled_from(
     [*CODE.split("\n"), CODE, FENCE, f"{FENCE}python", "  ~~~", '"""', "(", "It's", "</answer>"]
 )
+marks = st.sampled_from(["<think>", "</think>", CODE, block(CODE)])
 
 
 @settings(max_examples=400)
 @example([FENCE, CODE])
-@given(
-    st.lists(lines | st.sampled_from(["<think>", "</think>"]) | st.text(max_size=8), max_size=14)
-)
+@given(st.lists(lines | marks | st.text(max_size=8), max_size=14))
 def test_any_text_gives_python_or_a_clear_refusal(parts):
     submitted = text.normalise("\n".join(parts))
     try:

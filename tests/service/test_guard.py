@@ -46,6 +46,11 @@ def test_with_a_token():
     assert TOKEN not in repr(access)
 
 
+@pytest.mark.parametrize("near", [TOKEN[:-1], f"{TOKEN}t", f"{TOKEN[:-1]}x", TOKEN.upper(), ""])
+def test_nearly_the_token_is_not_the_token(near):
+    assert status(Access(token=TOKEN), host="localhost", authorization=f"Bearer {near}") == 401
+
+
 @given(st.text() | st.just("localhost"), st.text().map("Bearer {}".format) | st.text())
 def test_no_other_headers_get_in(host, authorization):
     assert status(Access(token=TOKEN), host=host, authorization=authorization) in (401, 421)

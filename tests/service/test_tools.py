@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import jsonschema
@@ -47,21 +48,20 @@ def test_a_bad_call_names_its_cause(scope, name, arguments, says):
         tools.prepare(scope, name, arguments)
 
 
-@given(
-    st.sampled_from(list(tools.TOOLS)),
-    st.dictionaries(
-        st.sampled_from(["kernel_code", "contains", "page", "other"]),
-        st.text(max_size=5) | st.integers(-1, 1) | st.booleans() | st.lists(st.none(), max_size=1),
-    ),
-)
-def test_a_call_is_taken_exactly_when_it_fits_the_schema(name, arguments):
-    schema = {s["name"]: s["inputSchema"] for s in tools.schemas("mcp", bound=True)}[name]
-    if jsonschema.Draft202012Validator(schema).is_valid(arguments):
-        work = tools.prepare(BOUND, name, arguments)
-        assert isinstance(work, Request if tools.TOOLS[name].mode else reply.Reply)
-    else:
-        with pytest.raises(UsageError):
-            tools.prepare(BOUND, name, arguments)
+@pytest.mark.parametrize("schema", tools.schemas("mcp", bound=True), ids=lambda s: s["name"])
+def test_a_call_is_taken_exactly_when_it_fits_the_schema(schema):
+    name, fits = schema["name"], jsonschema.Draft202012Validator(schema["inputSchema"]).is_valid
+    keys, values = ["kernel_code", "contains", "page", "other"], ["", "x", -1, 0, 1, True, [None]]
+    pairs = list(itertools.product(keys, values))
+    calls = [dict(chosen) for size in range(3) for chosen in itertools.combinations(pairs, size)]
+    assert any(map(fits, calls))
+    for arguments in calls:
+        if fits(arguments):
+            work = tools.prepare(BOUND, name, arguments)
+            assert isinstance(work, Request if tools.TOOLS[name].mode else reply.Reply)
+        else:
+            with pytest.raises(UsageError):
+                tools.prepare(BOUND, name, arguments)
 
 
 def test_each_bundled_problem_is_listed_and_fits_one_page():
