@@ -1,4 +1,7 @@
-"""The symbols that a 64-bit little-endian shared library needs and offers."""
+"""The symbols that a 64-bit little-endian shared library needs and offers.
+
+pyelftools would first parse the whole hash table of libtorch, which delays every verdict.
+"""
 
 import mmap
 import struct
