@@ -1,6 +1,7 @@
 """Verdicts and trajectories with chosen figures."""
 
 import hashlib
+import importlib.metadata
 import itertools
 import json
 import random
@@ -14,6 +15,7 @@ from kbench.schema.verdict import Verdict
 from kbench.storage import store
 
 SOURCE = "class ModelNew:\n    pass\n"
+TORCH = importlib.metadata.version("torch")
 HOSTILE = [
     "<script>window.hacked=1</script>",
     '"><img src=x onerror="window.hacked=1">',

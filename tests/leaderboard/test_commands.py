@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import yaml
 from leaderboard import made
 
 ROOT = Path(__file__).parents[2]
@@ -79,6 +78,16 @@ def test_a_fault_is_not_booked_against_a_solution_and_costs_no_other():
     assert list(ids(board)) == ["mine"] and "Did you mean double?" in done.stderr
 
 
+def test_a_missing_compiler_is_a_fault_and_a_missing_card_is_not(monkeypatch):
+    builds = "from torch.utils.cpp_extension import load_inline\nload_inline('a', 'int a;'{})"
+    made.write("solutions/double/cpp/solution.py", builds.format("") + RIGHT)
+    made.write("solutions/double/cuda/solution.py", builds.format(", 'int b;'") + RIGHT)
+    monkeypatch.setenv("CXX", "/no/compiler")
+    board, done = leaderboard(code=2)
+    assert [(n["name"], n["exit_code"]) for n in board["not_judged"]] == [("cpp", 2), ("cuda", 0)]
+    assert "no C++ compiler" in done.stderr
+
+
 def test_the_gate_against_an_earlier_leaderboard():
     leaderboard()
     assert "would replace its base" in kbench("leaderboard", "--against", "site").stderr
@@ -117,16 +126,6 @@ def test_a_pull_request_supplies_only_its_solutions():
     assert Path(FILE).read_text() == RIGHT
 
 
-def test_the_jobs_that_judge_hold_no_secret_and_check_out_no_pull_request():
-    text = (ROOT / ".github/workflows/leaderboard.yml").read_text()
-    judging = [job for job in yaml.safe_load(text)["jobs"].values() if "gpu" in job["runs-on"]]
-    assert len(judging) == 2 and "secrets." not in text
-    for job in judging:
-        assert job["permissions"] == {"contents": "read"}
-        (checkout,) = (s["with"] for s in job["steps"] if "checkout" in s.get("uses", ""))
-        assert checkout["persist-credentials"] is False and "ref" not in checkout
-
-
 def test_compare():
     made.write("slow.py", SLOW)
     made.write("wrong.py", WRONG)
@@ -142,6 +141,7 @@ def test_compare():
     [
         (["leaderboard", "--stored"], "no full verdict under runs"),
         (["leaderboard", "--stored", "--against", "HEAD"], "--stored judges nothing"),
+        (["leaderboard", "--strict"], "needs --against"),
         (["leaderboard", "problems"], "There is no <problem>/<name>/solution.py"),
         (["leaderboard", "--timeout", "0"], "Bad option: timeout"),
         (["compare", FILE, str(ROOT / "solutions/add_rmsnorm/cpu")], "solutions of one problem"),

@@ -166,3 +166,4 @@ def test_an_axis_holds_its_values_with_few_ticks(values):
     for axis in (charts.linear("", max(values)), charts.logarithmic("", values)):
         assert axis.low <= min(values) and max(values) <= axis.high * (1 + 1e-9)
         assert 2 <= len(axis.ticks) <= 16
+        assert not [name for _, name in axis.ticks if "e+" in name]

@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from kbench.frontends.leaderboard import job, markdown, schema
+from kbench.frontends.leaderboard import job, markdown, markup, schema
 from kbench.frontends.leaderboard.entries import label
 from leaderboard import made
 from markdown_it import MarkdownIt
@@ -61,3 +61,18 @@ def test_junit(out):
     assert names == {name.replace("\uffff", "\ufffd") for name in NAMES}
     failures = sum(int(suite.get("failures")) for suite in root.iter("testsuite"))
     assert failures == len(list(root.iter("failure"))) == len(NAMES)
+
+
+@given(st.text("`<>&_/aB \n'"))
+def test_a_page_shows_every_character_but_the_backticks_around_code(words):
+    prose, name = (
+        ElementTree.fromstring(f"<p>{str(html).replace('<wbr>', '<wbr/>')}</p>")
+        for html in (markup.prose(words), markup.breakable(words))
+    )
+    assert (prose.text or "") + "".join(f"`{c.text}`{c.tail or ''}" for c in prose) == words
+    assert {child.tag for child in prose} <= {"code"}
+    assert "".join(name.itertext()) == words and {child.tag for child in name} <= {"wbr"}
+
+
+def test_a_linkers_quotes_are_not_code():
+    assert "<code>" not in markup.prose("undefined: `first' and `second'")

@@ -9,15 +9,10 @@ from kbench.frontends.leaderboard import job
 from kbench.schema import text
 from kbench.storage import store
 from leaderboard import made
-from playwright.sync_api import sync_playwright
 
 PUBLISHED = Path(__file__).parents[2] / "runs" / "published"
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-OFFLINE = ["--disable-quic", "--disable-background-networking", "--disable-component-update"]
 SCREENS = {"desktop": (1200, "light"), "phone": (360, "light"), "dark": (1200, "dark")}
 BOARD = '.board[data-problem="sorted"]'
-
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium on the PATH")
 
 
 @pytest.fixture(scope="module")
@@ -36,12 +31,6 @@ def site(tmp_path_factory):
         made.save_hostile(runs, words)
     made.save_trajectory(runs / "<b>agent", [2.0], model=made.HOSTILE[0], problem=made.HOSTILE[1])
     return out, job.from_stored(runs, out)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=OFFLINE)
 
 
 @pytest.fixture

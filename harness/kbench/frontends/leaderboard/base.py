@@ -1,29 +1,43 @@
 """What the gate holds a tree against: another tree, or an earlier leaderboard."""
 
+import dataclasses
+import functools
 import os
-from collections.abc import Iterable
+import tempfile
+from collections import Counter
+from collections.abc import Collection
 from pathlib import Path
 from typing import Protocol
 
 from kbench.errors import UsageError
-from kbench.frontends.leaderboard import schema, tree
+from kbench.frontends.leaderboard import problems, schema, tree
 from kbench.frontends.leaderboard.entries import label
-from kbench.frontends.leaderboard.judging import Judge, Result, version_of
-from kbench.frontends.leaderboard.ranking import hash_suffix
-from kbench.frontends.leaderboard.schema import Entry, NotJudged
+from kbench.frontends.leaderboard.judging import Judge, Result
+from kbench.frontends.leaderboard.schema import Board, Entry, NotJudged
 from kbench.frontends.leaderboard.tree import Solution
+from kbench.schema.problem import Problem
 
 Key = tuple[str, str]
 
 
 class Base(Protocol):
     @property
-    def solutions(self) -> Iterable[Key]: ...
+    def solutions(self) -> Collection[Key]: ...
 
     def unchanged(self, solution: Solution) -> bool:
-        """Whether there is nothing to compare, because both sides would run the same."""
+        """Whether there are no times to compare, because both sides would run the same."""
 
-    def result(self, key: Key) -> Result: ...
+    def likeness(self, key: Key, solution: Solution) -> float:
+        """From 0 to 1, for the same source."""
+
+    def problem_changed(self, key: Key, problem: str) -> bool | None:
+        """Whether `key` answered something else than `problem` is now. None if that is unknown."""
+
+    def result(self, key: Key, problem: str) -> Result:
+        """On `problem` as it is now."""
+
+    def original_result(self, key: Key) -> Result:
+        """On its own problem as it was."""
 
 
 def open_base(place: str, folder: Path, judge: Judge, out: Path) -> Base:
@@ -37,20 +51,45 @@ def open_base(place: str, folder: Path, judge: Judge, out: Path) -> Base:
     found = tree.read(place, folder)
     if os.path.isdir(place) and not found.solutions:
         raise UsageError(f"The base {place} holds no <problem>/<name>/solution.py.")
-    return _Sources(found, judge)
+    return _Sources(place, found, judge)
 
 
 class _Sources:
     """Judged now, on the same card as the change."""
 
-    def __init__(self, found: tree.Tree, judge: Judge) -> None:
-        self.solutions, self._judge = found.solutions, judge
+    def __init__(self, place: str, found: tree.Tree, judge: Judge) -> None:
+        self._place, self.solutions, self._judge = place, found.solutions, judge
 
     def unchanged(self, solution: Solution) -> bool:
         return self.solutions.get(solution.key) == solution
 
-    def result(self, key: Key) -> Result:
-        return self._judge.measure(self.solutions[key])
+    def likeness(self, key: Key, solution: Solution) -> float:
+        old, new = (Counter(s.source.split("\n")) for s in (self.solutions[key], solution))
+        return (old & new).total() / max(old.total(), new.total())
+
+    def problem_changed(self, key: Key, problem: str) -> bool | None:
+        if self._problems is None:
+            return None if problems.in_folder(problems.FOLDER, problem) else False
+        old = self._original_problem(key)
+        return old is not None and old.sha256 != problems.version_of(problem)
+
+    def result(self, key: Key, problem: str) -> Result:
+        return self._judge.measure(dataclasses.replace(self.solutions[key], problem=problem))
+
+    def original_result(self, key: Key) -> Result:
+        return self._judge.measure(self.solutions[key], self._original_problem(key))
+
+    def _original_problem(self, key: Key) -> Problem | None:
+        return problems.in_folder(self._problems, key[0]) if self._problems else None
+
+    @functools.cached_property
+    def _problems(self) -> Path | None:
+        if not os.path.isdir(self._place):
+            self._scratch = tempfile.TemporaryDirectory()
+            return problems.unpack(self._place, Path(self._scratch.name))
+        folder = Path(self._place).resolve()
+        beside = folder.parent / problems.FOLDER
+        return beside if folder.name == tree.FOLDER.name and beside.is_dir() else None
 
 
 class _Recorded:
@@ -58,13 +97,12 @@ class _Recorded:
 
     def __init__(self, file: Path, judge: Judge) -> None:
         wanted = (judge.card.device, label(judge.card.name), judge.options.precision, "kbench")
-        self.solutions: dict[Key, dict[str, Entry]] = {}
-        for board in schema.load(file).boards:
+        self.solutions: dict[Key, list[tuple[Board, Entry]]] = {}  # Newest first.
+        found = [(board, entry) for board in schema.load(file).boards for entry in board.entries]
+        for board, entry in sorted(found, key=lambda pair: -pair[1].created.timestamp()):
             c = board.contest
-            for entry in sorted(board.entries, key=lambda entry: entry.created.timestamp()):
-                if (c.device, c.card, c.precision, c.rules) == wanted and not entry.run:
-                    name = entry.name.removesuffix(hash_suffix(entry))
-                    self.solutions.setdefault((c.problem, name), {})[c.version] = entry
+            if (c.device, c.card, c.precision, c.rules) == wanted and not entry.run:
+                self.solutions.setdefault((c.problem, entry.own_name), []).append((board, entry))
         if not self.solutions:
             raise UsageError(
                 f"{file} has no solution judged on {judge.card.name} at precision "
@@ -74,8 +112,20 @@ class _Recorded:
     def unchanged(self, solution: Solution) -> bool:
         return False
 
-    def result(self, key: Key) -> Result:
-        problem, name = key
+    def likeness(self, key: Key, solution: Solution) -> float:
+        return any(entry.sha256 == solution.sha256 for _, entry in self.solutions[key])
+
+    def problem_changed(self, key: Key, problem: str) -> bool | None:
+        return isinstance(self.result(key, problem), NotJudged)
+
+    def result(self, key: Key, problem: str) -> Result:
+        if now := problems.present(problem):
+            for board, entry in self.solutions[key]:
+                same = board.contest.version == now.sha256
+                if same or board.fingerprint == problems.fingerprint(now):
+                    return entry
         reason = "It was judged on another version of the problem."
-        other = NotJudged(problem=problem, name=name, reason=reason, exit_code=2)
-        return self.solutions[key].get(version_of(problem) or "", other)
+        return NotJudged(problem=key[0], name=key[1], reason=reason, exit_code=2)
+
+    def original_result(self, key: Key) -> Result:
+        return self.solutions[key][0][1]

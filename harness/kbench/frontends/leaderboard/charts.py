@@ -52,16 +52,22 @@ def linear(title: str, high: float, unit: str = "", *, whole: bool = False) -> A
     step = next(power * factor for factor in (1, 2, 5, 10, 20) if power * factor * 5 >= high)
     step = max(step, 1) if whole else step
     values = [step * number for number in range(math.ceil(high / step) + 1)]
-    return Axis(title, 0, values[-1], [(value, f"{value:g}{unit}") for value in values])
+    return Axis(title, 0, values[-1], [(value, f"{value:,.12g}{unit}") for value in values])
 
 
 def logarithmic(title: str, values: list[float]) -> Axis:
-    """Between round numbers on either side of `values`."""
+    """Between round times on either side of `values`, which are in µs."""
     low, high = max(min(values), 1e-3) / 1.05, min(max(max(values), 1e-3), 1e12) * 1.05
     powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
     marks = [f * 10.0**p for p in powers for f in ((1, 2, 5) if high / low < 200 else (1,))]
     marks = marks[max(bisect.bisect(marks, low) - 1, 0) : bisect.bisect(marks, high) + 1]
-    return Axis(title, marks[0], marks[-1], [(mark, f"{mark:g}") for mark in marks], log=True)
+    return Axis(title, marks[0], marks[-1], [(mark, _round_time(mark)) for mark in marks], log=True)
+
+
+def _round_time(microseconds: float) -> str:
+    units = ((1e6, "s"), (1e3, "ms"))
+    size, unit = next((pair for pair in units if microseconds >= pair[0]), (1, "µs"))
+    return f"{microseconds / size:,.12g} {unit}"
 
 
 def fast_p(curves: list[Curve]) -> Chart:
@@ -100,5 +106,5 @@ def samples(solution: Times, reference: Times, floor_us: float | None) -> Chart:
         series.append(Series(name, dots=calls[:: 1 + len(calls) // _MOST_DOTS]))
     values = [*solution.samples_us, *reference.samples_us, floor_us or solution.median_us]
     most = max(len(solution.samples_us), len(reference.samples_us))
-    x, y = linear("timed call", most, whole=True), logarithmic("µs", values)
+    x, y = linear("timed call", most, whole=True), logarithmic("time", values)
     return Chart(x, y, series, (floor_us, "floor") if floor_us else None)

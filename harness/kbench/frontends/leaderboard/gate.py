@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from kbench.frontends.leaderboard.duel import time_ratio
-from kbench.frontends.leaderboard.judging import Result
+from kbench.frontends.leaderboard.judging import Result, passed
 from kbench.frontends.leaderboard.schema import Change, Entry, NotJudged, Outcome
 
 # A verdict's interval covers the scatter within one run, and can be 0.1% wide, while two runs
@@ -35,8 +35,7 @@ def check(
 def _weigh(base: Result, head: Result, least: float) -> tuple[Outcome, str, float | None]:
     if isinstance(head, NotJudged):
         # Else a change could leave the gate behind by claiming to be for another machine.
-        was_judged = isinstance(base, Entry) and base.status == "passed"
-        return "not_compared" if was_judged or head.exit_code else "elsewhere", head.reason, None
+        return "not_compared" if passed(base) or head.exit_code else "elsewhere", head.reason, None
     if isinstance(base, NotJudged):
         return "not_compared" if base.exit_code else "new", f"The base: {base.reason}", None
     if head.status != "passed":

@@ -6,13 +6,14 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from kbench.errors import MachineError, UsageError
-from kbench.frontends.leaderboard import campaigns, gate, outputs, ranking, stored, tree
-from kbench.frontends.leaderboard.base import Base, Key, open_base
+from kbench.frontends.leaderboard import campaigns, gate, outputs, problems, ranking, stored, tree
+from kbench.frontends.leaderboard.base import Key, open_base
+from kbench.frontends.leaderboard.changes import Changes
 from kbench.frontends.leaderboard.entries import label
-from kbench.frontends.leaderboard.judging import Judge, Result, version_of
-from kbench.frontends.leaderboard.schema import Change, Entry, Gate, Leaderboard, NotJudged
+from kbench.frontends.leaderboard.judging import Judge, Result
+from kbench.frontends.leaderboard.schema import Gate, Leaderboard, NotJudged
 from kbench.frontends.leaderboard.stored import Stored
-from kbench.frontends.leaderboard.tree import Solution, Tree
+from kbench.frontends.leaderboard.tree import Tree
 
 
 def from_stored(runs: Path, out: Path) -> Leaderboard:
@@ -34,6 +35,7 @@ def from_tree(
     again: bool = False,
     against: str | None = None,
     least_change: float = gate.LEAST_CHANGE,
+    strict: bool = False,
 ) -> Leaderboard:
     """Rank the solutions at `place` as they are now, with the batch and agent runs."""
     outputs.check(out)
@@ -48,13 +50,13 @@ def from_tree(
     current = _of_tree(earlier, head)
     results: dict[Key, Result] = {}
     for key, solution in head.solutions.items():
-        compared = base and key in base.solutions and not base.unchanged(solution)
+        compared = base and not base.unchanged(solution)
         held = [run for run in current[key] if judge.holds(run)]
         if held and not again and not compared:
             results[key] = held[-1].entry
     due = [solution for key, solution in head.solutions.items() if key not in results]
     results |= {s.key: result for s, result in zip(due, judge.enter_all(due), strict=True)}
-    changes = _changes(head, base, results, judge, least_change) if base else []
+    changes = Changes(head, base, results, judge, least_change, strict).all() if base else []
 
     shown = [run for run in earlier if run.entry.run]
     shown += [run for runs in current.values() for run in runs] + judge.new
@@ -64,17 +66,24 @@ def from_tree(
         for item in board.not_judged:  # A job that could judge nothing has not succeeded.
             item.exit_code = item.exit_code or MachineError.exit_code
     if against is not None:
-        passed = not any(change.fails for change in changes)
+        own = [run for run in shown if not run.entry.run and judge.holds(run)]
+        pages = {(run.contest.problem, run.entry.name): run.entry.page for run in own}
+        for change in changes:
+            change.page = pages.get((change.problem, change.name), "")
         board.gate = Gate(
-            base=label(against), least_change=least_change, passed=passed, changes=changes
+            base=label(against),
+            least_change=least_change,
+            strict=strict,
+            passed=not any(change.fails for change in changes),
+            changes=changes,
         )
-    outputs.write(board, shown, out)
+    outputs.write(board, earlier + judge.new, out)
     return board
 
 
 def _of_tree(runs: list[Stored], head: Tree) -> dict[Key, list[Stored]]:
     """The runs, on any card, of each solution's present source and problem."""
-    versions = {problem: version_of(problem) for problem in {key[0] for key in head.solutions}}
+    versions = {problem: problems.version_of(problem) for problem in head.problems}
     wanted = {key: (s.sha256, versions.get(s.problem)) for key, s in head.solutions.items()}
     found = defaultdict(list)
     for run in runs:
@@ -84,31 +93,18 @@ def _of_tree(runs: list[Stored], head: Tree) -> dict[Key, list[Stored]]:
     return found
 
 
-def _changes(
-    head: Tree, base: Base, results: dict[Key, Result], judge: Judge, least: float
-) -> list[Change]:
-    def change(solution: Solution) -> Change:
-        key, result = solution.key, results[solution.key]
-        if key not in base.solutions:
-            state = result.status if isinstance(result, Entry) else "not judged"
-            return Change(problem=key[0], name=key[1], outcome="new", detail=state)
-        if base.unchanged(solution):
-            return Change(problem=key[0], name=key[1], outcome="unchanged")
-        first = (base.result(key), result)
-        return gate.check(key, first, lambda: (base.result(key), judge.enter(solution)), least)
-
-    gone = [key for key in base.solutions if key not in head.solutions]
-    changes = [change(solution) for solution in head.solutions.values()]
-    changes += [Change(problem=problem, name=name, outcome="removed") for problem, name in gone]
-    return sorted(changes, key=lambda item: not item.fails)
-
-
 def _rank(shown: list[Stored], runs: Path, skipped: list[str]) -> Leaderboard:
+    boards = ranking.boards(shown)
+    for board in boards:
+        if any(not entry.run for entry in board.entries):
+            problem = problems.present(board.contest.problem)
+            if problem and problem.sha256 == board.contest.version:
+                board.fingerprint = problems.fingerprint(problem)
     attempts, damaged = campaigns.attempts(shown, runs)
     curves, unread = campaigns.curves(shown)
     return Leaderboard(
         created=datetime.now(UTC),
-        boards=ranking.boards(shown),
+        boards=boards,
         curves=curves,
         attempts=attempts,
         skipped=skipped + damaged + unread,

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import kbench
 from kbench.devices import cards
-from kbench.errors import KbenchError, MachineError
+from kbench.errors import KbenchError, MissingBackEnd
 from kbench.formats import catalog
 from kbench.frontends.executor import Executor, by_problem
 from kbench.frontends.leaderboard import stored
@@ -14,6 +14,7 @@ from kbench.frontends.leaderboard.entries import entry_of, label
 from kbench.frontends.leaderboard.schema import Entry, NotJudged
 from kbench.frontends.leaderboard.stored import Stored
 from kbench.frontends.leaderboard.tree import Solution
+from kbench.schema.problem import Problem
 from kbench.schema.request import Options, Request
 from kbench.storage import store
 
@@ -28,12 +29,8 @@ def one_card(options: Options) -> tuple[Options, cards.Card]:
     return options.model_copy(update={"device": card.device, "card": number}), card
 
 
-def version_of(problem: str) -> str | None:
-    """The problem's present hash. None if it does not load, which judging it will report."""
-    try:
-        return catalog.by_name(problem).sha256
-    except KbenchError:
-        return None
+def passed(result: Result) -> bool:
+    return isinstance(result, Entry) and result.status == "passed"
 
 
 class Judge:
@@ -46,11 +43,11 @@ class Judge:
 
     def enter(self, solution: Solution) -> Result:
         """Judge a solution, and store its verdict."""
-        return self._judge(solution, keep=True)
+        return self._judge(solution, None, keep=True)
 
-    def measure(self, solution: Solution) -> Result:
-        """Judge a solution for a comparison alone."""
-        return self._judge(solution, keep=False)
+    def measure(self, solution: Solution, problem: Problem | None = None) -> Result:
+        """Judge a solution for a comparison alone, by default on the present problem."""
+        return self._judge(solution, problem, keep=False)
 
     def enter_all(self, solutions: list[Solution]) -> list[Result]:
         numbered = by_problem(enumerate(solutions), lambda item: item[1].problem)
@@ -75,11 +72,13 @@ class Judge:
             and (run.machine.sandbox != ["limits"] or not self.options.sandbox)
         )
 
-    def _judge(self, solution: Solution, *, keep: bool) -> Result:
+    def _judge(self, solution: Solution, problem: Problem | None, *, keep: bool) -> Result:
         def refuse(reason: str, exit_code: int) -> NotJudged:
-            problem, name = solution.key
             return NotJudged(
-                problem=problem, name=name, reason=label(reason, 1000), exit_code=exit_code
+                problem=solution.problem,
+                name=solution.name,
+                reason=label(reason, 1000),
+                exit_code=exit_code,
             )
 
         if solution.device not in (None, self.card.device):
@@ -87,14 +86,14 @@ class Judge:
         result: Result
         try:
             # The folder names the problem. A comment in the source cannot choose another.
-            problem = catalog.by_name(solution.problem)
+            problem = problem or catalog.by_name(solution.problem)
             request = Request(
                 source=solution.source, problem=problem, name=solution.name, options=self.options
             )
             verdict = self._executor.evaluate(request)
         except KbenchError as error:
-            # A CPU is expected to lack what GPU solutions need. A GPU machine is not.
-            elsewhere = isinstance(error, MachineError) and self.card.device == "cpu"
+            # A CPU is expected to lack a GPU and its libraries, but not a compiler or a sandbox.
+            elsewhere = isinstance(error, MissingBackEnd) and self.card.device == "cpu"
             result = refuse(str(error), 0 if elsewhere else error.exit_code)
         else:
             result = entry_of(verdict)

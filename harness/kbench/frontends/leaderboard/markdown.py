@@ -47,8 +47,8 @@ def _lines(board: Leaderboard) -> Iterator[str]:
             for c in board.curves
         ]
         yield from _table("Runs", columns, rows)
-    if board.not_judged:
-        rows = [[code(f"{n.problem}/{n.name}"), code(n.reason)] for n in board.not_judged]
+    if missing := board.missing:
+        rows = [[code(f"{n.problem}/{n.name}"), code(n.reason)] for n in missing]
         yield from _table("Not judged here", ["solution", "why"], rows)
 
 

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from kbench.formats.datasets import natural
+from kbench.frontends.leaderboard import links
 from kbench.frontends.leaderboard.schema import Board, Contest, Entry
 from kbench.frontends.leaderboard.stored import Stored
 
@@ -12,17 +13,21 @@ def boards(runs: list[Stored]) -> list[Board]:
     """From runs that come oldest first. A solution's newest verdict stands, never its luckiest."""
     flagged = {_without_flags(run.contest): run.contest for run in runs if run.reached_problem}
     newest: dict[Contest, dict[tuple[str, str, str], Entry]] = defaultdict(dict)
+    placed = []
     for run in runs:
-        contest, entry = run.contest, run.entry
-        if not run.reached_problem:
-            contest = flagged.get(_without_flags(contest), contest)
+        guess = None if run.reached_problem else flagged.get(_without_flags(run.contest))
+        placed.append((guess or run.contest, run.entry))
+    links.name_pages(placed)
+    for contest, entry in placed:
         newest[contest][entry.run, entry.name, entry.sha256] = entry
     # A batch brings hundreds of boards, so those that hold nothing else come last.
     of_runs = {contest for contest, keys in newest.items() if all(name for name, _, _ in keys)}
     order = sorted(
         newest, key=lambda c: (c in of_runs, c.device == "cpu", c.card, natural(c.problem))
     )
-    return [Board(contest=c, entries=rank(_told_apart(list(newest[c].values())))) for c in order]
+    found = [Board(contest=c, entries=rank(_told_apart(list(newest[c].values())))) for c in order]
+    links.name_anchors(found)
+    return found
 
 
 def rank(entries: Iterable[Entry]) -> list[Entry]:
@@ -45,10 +50,6 @@ def places(entries: list[Entry]) -> list[str]:
     return [f"{'=' * (sharing[e.rank] > 1)}{e.rank}" if e.rank else "–" for e in entries]
 
 
-def hash_suffix(entry: Entry) -> str:
-    return f"@{entry.sha256[:7]}"
-
-
 def _without_flags(contest: Contest) -> Contest:
     return contest.model_copy(update={"matmul_tf32": False, "cudnn_tf32": False})
 
@@ -57,6 +58,6 @@ def _told_apart(entries: list[Entry]) -> list[Entry]:
     """Different sources under one name get the start of their hash."""
     count = Counter((entry.run, entry.name) for entry in entries)
     return [
-        e.model_copy(update={"name": e.name + hash_suffix(e)}) if count[e.run, e.name] > 1 else e
+        e.model_copy(update={"name": e.name + e.hash_suffix}) if count[e.run, e.name] > 1 else e
         for e in entries
     ]

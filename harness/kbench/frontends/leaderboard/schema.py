@@ -62,11 +62,24 @@ class Entry(Record):
     page: str = ""
     """Its page, relative to the site."""
 
+    @property
+    def hash_suffix(self) -> str:
+        """Follows the name where two sources on a board have the same one."""
+        return f"@{self.sha256[:7]}"
+
+    @property
+    def own_name(self) -> str:
+        return self.name.removesuffix(self.hash_suffix)
+
 
 class Board(Record):
     contest: Contest
     entries: list[Entry]
     """By rank, then the unranked."""
+    anchor: str = ""
+    """Its id in index.html."""
+    fingerprint: str = ""
+    """The problem's hash without its comments and layout, if that version was at hand."""
 
 
 class Curve(Record):
@@ -115,6 +128,7 @@ Outcome = Literal[
     "broken",  # It passed, and no longer does.
     "unranked",  # It was ranked, and no longer is.
     "not_compared",  # The gate had no figure for one side, so it cannot vouch for the change.
+    "failing",  # It is new and does not pass, and the gate is strict.
     "faster",
     "same",  # Timed, and not slower by more than the least change.
     "fixed",
@@ -135,15 +149,18 @@ class Change(Record):
     detail: str = ""
     ratios: list[float] = Field(default_factory=list)
     """Its time over the base's, in each round."""
+    page: str = ""
+    """Of its newest verdict."""
 
     @property
     def fails(self) -> bool:
-        return self.outcome in ("slower", "broken", "unranked", "not_compared")
+        return self.outcome in ("slower", "broken", "unranked", "not_compared", "failing")
 
 
 class Gate(Record):
     base: str
     least_change: float
+    strict: bool = False
     passed: bool
     changes: list[Change]
 
@@ -158,6 +175,12 @@ class Leaderboard(Record):
     skipped: list[str] = Field(default_factory=list)
     """For each file that was left out, its name and the reason."""
     gate: Gate | None = None
+
+    @property
+    def missing(self) -> list[NotJudged]:
+        """`not_judged`, less what is for another machine and has its entry from there."""
+        shown = {(b.contest.problem, e.name) for b in self.boards for e in b.entries if not e.run}
+        return [n for n in self.not_judged if n.exit_code or (n.problem, n.name) not in shown]
 
     @property
     def exit_code(self) -> int:

@@ -1,29 +1,32 @@
 """The static site: one page of boards, and one for each verdict. It needs no server."""
 
-import re
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 
 import jinja2
 from markupsafe import Markup
 
 from kbench.errors import MachineError
-from kbench.frontends.leaderboard import charts, figures, ranking, stored
+from kbench.frontends.leaderboard import charts, figures, markup, ranking, stored
 from kbench.frontends.leaderboard.schema import Conditions, Curve, Leaderboard
 from kbench.frontends.leaderboard.stored import Stored
 from kbench.schema import text
 from kbench.storage import store
 
 _HERE = Path(__file__).parent
-_STATIC = ("site.css", "boards.js", "source.js")
+_STATIC = ("site.css", "boards.js", "source.js", "moved.js")
 FILES = ("index.html", *_STATIC)
-_PAGE = re.compile(r"[0-9a-f]{16}\.html")
 
 
-def write(board: Leaderboard, runs: list[Stored], out: Path) -> None:
+def write(board: Leaderboard, runs: list[Stored], out: Path, moved: dict[str, str]) -> None:
+    """`moved` maps earlier addresses to present ones."""
     templates = _templates()
     try:
         _pages(board, runs, out, templates.get_template("verdict.html"))
+        for old, new in moved.items():
+            html = templates.get_template("moved.html").render(root="../", page=new)
+            (out / old).write_text(html, encoding="utf-8")
     except OSError as error:
         raise MachineError(f"Cannot write the site in {out}: {error.strerror}.") from None
     for name in _STATIC:
@@ -36,20 +39,17 @@ def write(board: Leaderboard, runs: list[Stored], out: Path) -> None:
 
 
 def _pages(board: Leaderboard, runs: list[Stored], out: Path, page: jinja2.Template) -> None:
-    folders = {run.entry.page: run.folder for run in runs}
-    stale = {file for file in out.glob("verdicts/*") if _PAGE.fullmatch(file.name)}
+    folders = {(run.entry.page, run.entry.id): run.folder for run in runs}
     (out / "verdicts").mkdir(exist_ok=True)
     for one in board.boards:
+        ranked = sum(entry.ranked for entry in one.entries)
         for place, entry in zip(ranking.places(one.entries), one.entries, strict=True):
-            verdict = store.load(folders[entry.page])
-            source = stored.source_of(verdict, folders[entry.page])
-            html = page.render(
-                root="../", v=verdict, entry=entry, place=place, board=one, source=source
-            )
+            folder = folders[entry.page, entry.id]
+            verdict = store.load(folder)
+            standing = {"board": one, "entry": entry, "place": place, "ranked": ranked}
+            source = stored.source_of(verdict, folder)
+            html = page.render(root="../", v=verdict, source=source, **standing)
             (out / entry.page).write_text(html, encoding="utf-8")
-            stale.discard(out / entry.page)
-    for file in stale:
-        file.unlink()
 
 
 def _templates() -> jinja2.Environment:
@@ -63,10 +63,14 @@ def _templates() -> jinja2.Environment:
         auto_reload=False,
     )
     templates.globals |= {"charts": charts, "places": ranking.places}
-    templates.filters |= {
-        show.__name__: show
-        for show in (text.duration, figures.times, figures.interval, figures.conditions)
-    }
+    filters: list[Callable[..., object]] = [
+        text.duration,
+        figures.times,
+        figures.interval,
+        figures.conditions,
+    ]
+    filters += [markup.prose, markup.breakable, markup.kernel_name]
+    templates.filters |= {show.__name__: show for show in filters}
     return templates
 
 

@@ -21,6 +21,8 @@ class Stored:
     machine: Machine
     reached_problem: bool
     """Whether the problem was loaded. Before that, its TF32 flags are not known."""
+    first_page: str | None
+    """Its address in a site that kbench 0.1.0 wrote."""
 
 
 def read_all(runs: Path) -> tuple[list[Stored], list[str]]:
@@ -43,9 +45,11 @@ def summarise(verdict: Verdict, folder: Path, runs: Path) -> Stored:
         raise UsageError(f"{folder / store.VERDICT} is damaged: {error}.") from None
     if folder.parent.name == VERDICTS:
         entry.run = run_name(folder.parent.parent, runs)
-    # Named by its place, not by its id: an id is a stranger's text, and a copy has the same one.
-    entry.page = f"verdicts/{hashlib.sha256(bytes(folder.relative_to(runs))).hexdigest()[:16]}.html"
-    return Stored(folder, contest_of(verdict), entry, verdict.machine, verdict.stage != "source")
+    page = None
+    if verdict.machine.versions.get("kbench") == "0.1.0":
+        page = f"verdicts/{hashlib.sha256(bytes(folder.relative_to(runs))).hexdigest()[:16]}.html"
+    reached = verdict.stage != "source"
+    return Stored(folder, contest_of(verdict), entry, verdict.machine, reached, page)
 
 
 def run_name(folder: Path, runs: Path) -> str:

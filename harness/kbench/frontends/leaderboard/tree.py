@@ -51,6 +51,8 @@ class Solution:
 class Tree:
     solutions: dict[tuple[str, str], Solution] = field(default_factory=dict)
     skipped: list[str] = field(default_factory=list)
+    problems: set[str] = field(default_factory=set)
+    """Those with a solution, or with a skipped file that may be meant as one."""
 
 
 def read(place: str, folder: Path = FOLDER) -> Tree:
@@ -59,6 +61,8 @@ def read(place: str, folder: Path = FOLDER) -> Tree:
     tree = Tree()
     for parts, content in _on_disk(Path(place)) if on_disk else _in_git(place, folder):
         path = label(str(Path(place if on_disk else folder, *parts)))
+        if parts and (content is None or parts[-1].endswith(".py")):
+            tree.problems.add(label(parts[0]))
         if content is None:
             tree.skipped.append(f"{path} is not a plain file or folder, so it was not read.")
         elif len(parts) == 3 and parts[2] == store.SOURCE:

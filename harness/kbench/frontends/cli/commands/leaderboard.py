@@ -34,6 +34,9 @@ def leaderboard(
         float | None,
         Option(metavar="PERCENT", help="The slowdown that the gate tolerates. By default, 5."),
     ] = None,
+    strict: Annotated[
+        bool, Option("--strict", help="Fail the gate also if a new solution does not pass.")
+    ] = False,
     stored: Annotated[
         bool, Option("--stored", help="Judge nothing, and rank every stored run.")
     ] = False,
@@ -55,6 +58,8 @@ def leaderboard(
         raise UsageError("--stored judges nothing, so it takes no solutions, --against or --again.")
     if least_change is not None and (against is None or not 0 <= least_change < 1e6):
         raise UsageError("--least-change takes a percentage of 0 or more, and needs --against.")
+    if strict and against is None:
+        raise UsageError("--strict is a rule of the gate, and needs --against.")
     if stored:
         board = job.from_stored(runs, out)
     else:
@@ -70,6 +75,7 @@ def leaderboard(
             again=again,
             against=against,
             least_change=gate.LEAST_CHANGE if least_change is None else least_change / 100,
+            strict=strict,
         )
     _warn(board)
     if as_json:

@@ -1,50 +1,88 @@
-// Sorting and filtering of the boards. Without scripts, the page shows them all by rank.
+// Sorting and filtering of the boards. The address holds the view, so that it can be shared.
+// Without scripts, the page shows every board by rank.
 "use strict";
 
 const filters = document.getElementById("filters");
-const boards = [...document.querySelectorAll(".board")];
+const sections = [...document.querySelectorAll(".board, #not-judged")];
+const names = new Intl.Collator(undefined, { numeric: true });
 
 function filter() {
   const wanted = Object.fromEntries(new FormData(filters));
   const words = wanted.words.toLowerCase().split(/\s+/);
-  for (const board of boards) {
-    const { problem, card } = board.dataset;
-    const fits = ["", problem].includes(wanted.problem) && ["", card].includes(wanted.card);
-    const rows = [...board.querySelector("tbody").rows];
+  for (const section of sections) {
+    const rows = [...section.querySelectorAll("[data-kind]")];
     for (const row of rows) {
-      const text = `${problem} ${card} ${row.textContent}`.toLowerCase();
-      const kind = ["", row.dataset.kind].includes(wanted.kind);
-      row.hidden = !(fits && kind && words.every((word) => text.includes(word)));
+      const facts = { ...section.dataset, ...row.dataset };
+      const text = `${Object.values(facts).join(" ")} ${row.textContent}`.toLowerCase();
+      const fits = ["problem", "card", "kind"].every((key) => ["", facts[key]].includes(wanted[key]));
+      row.hidden = !(fits && words.every((word) => text.includes(word)));
     }
-    board.hidden = rows.every((row) => row.hidden);
+    section.hidden = rows.every((row) => row.hidden);
   }
-  document.getElementById("nothing").hidden = boards.some((board) => !board.hidden);
+  document.getElementById("nothing").hidden = sections.some((section) => !section.hidden);
 }
 
-function sort(header) {
-  const table = header.closest("table");
-  const reversed = { ascending: "descending", descending: "ascending" };
-  const order = reversed[header.getAttribute("aria-sort")] ?? header.dataset.first ?? "ascending";
+function sort(header, order) {
   for (const other of header.parentElement.cells) other.removeAttribute("aria-sort");
   header.setAttribute("aria-sort", order);
 
+  const body = header.closest("table").tBodies[0];
   const column = header.classList[0];
-  const names = new Intl.Collator(undefined, { numeric: true });
   const compare = column === "name" ? names.compare : (a, b) => a - b;
   const sign = order === "ascending" ? 1 : -1;
-  const keyed = [...table.tBodies[0].rows].map((row) => {
+  const keyed = [...body.rows].map((row) => {
     const cell = row.querySelector(`.${column}`);
-    return [column === "name" ? cell.textContent : cell?.dataset.value, row];
+    const value = column === "name" ? cell.textContent : cell?.dataset.value;
+    const group = ["ranked", "unranked", "failed"].indexOf(row.dataset.kind);
+    return { row, value, group, place: row.querySelector(".rank").dataset.value };
   });
-  // A row without the figure goes last, in either order.
-  keyed.sort(([a], [b]) => (a && b ? sign * compare(a, b) : !a - !b));
-  for (const [, row] of keyed) table.tBodies[0].append(row);
+  // In either order, ranked entries come first, and a row without the figure last in its group.
+  const byValue = (a, b) => (a && b ? sign * compare(a, b) : !a - !b);
+  keyed.sort((a, b) => a.group - b.group || byValue(a.value, b.value) || a.place - b.place);
+  for (const { row } of keyed) body.append(row);
 }
 
-filters.hidden = false;
-filters.addEventListener("input", filter);
-filters.addEventListener("submit", (event) => event.preventDefault());
-window.addEventListener("pageshow", filter); // Going back restores the form's values.
-for (const button of document.querySelectorAll(".board th button")) {
-  button.addEventListener("click", () => sort(button.parentElement));
+function viewOf(header, order = header.getAttribute("aria-sort")) {
+  return `${header.closest(".board").id}.${header.classList[0]}.${order}`;
 }
+
+function writeAddress() {
+  const view = new URLSearchParams([...new FormData(filters)].filter(([, value]) => value));
+  for (const header of document.querySelectorAll("th[aria-sort]:not(.rank[aria-sort=ascending])")) {
+    view.append("sort", viewOf(header));
+  }
+  const address = new URL(location);
+  address.search = view;
+  history.replaceState(null, "", address);
+}
+
+function readAddress() {
+  const view = new URLSearchParams(location.search);
+  for (const field of filters.elements) {
+    field.value = view.get(field.name) ?? "";
+    if (field.selectedIndex < 0) field.value = ""; // It names what the site no longer has.
+  }
+  for (const header of headers) {
+    for (const order of ["ascending", "descending"]) {
+      if (view.getAll("sort").includes(viewOf(header, order))) sort(header, order);
+    }
+  }
+  filter();
+}
+
+const headers = [...document.querySelectorAll(".board th button")].map((b) => b.parentElement);
+for (const header of headers) {
+  header.firstElementChild.addEventListener("click", () => {
+    const reversed = { ascending: "descending", descending: "ascending" };
+    sort(header, reversed[header.getAttribute("aria-sort")] ?? header.dataset.first ?? "ascending");
+    writeAddress();
+  });
+}
+filters.hidden = false;
+filters.addEventListener("input", () => {
+  filter();
+  writeAddress();
+});
+filters.addEventListener("submit", (event) => event.preventDefault());
+window.addEventListener("popstate", readAddress);
+readAddress();

@@ -1,0 +1,254 @@
+"""What a reader does with the site, in Chromium at a desktop's width and at a phone's."""
+
+import hashlib
+import shutil
+from pathlib import Path
+
+import pytest
+from kbench.frontends.leaderboard import job, outputs, stored
+from kbench.frontends.leaderboard.schema import Change, Gate, NotJudged
+from kbench.storage import store
+from leaderboard import made
+
+BOARD = '.board[data-problem="norm"]'
+LONG = "vectorized_warp_reduction_with_prefetch"
+SOURCE = "".join(f"x = {line}\n" for line in range(200))
+KERNEL = "void at::native::(anonymous namespace)::layer_norm_kernel<{}>(" + "float const*, " * 9
+FEEDBACK = dict(level="error", code="exception", line=57)
+FEEDBACK |= dict(message="AttributeError: no `weight`.", hint="Run `kbench doctor`.")
+# Each run of letters and digits in the elements that is drawn on more than one line.
+BROKEN_WORDS = """elements => elements.flatMap(element => {
+  const walker = document.createTreeWalker(element, NodeFilter.SHOW_TEXT), broken = [];
+  while (walker.nextNode()) for (const word of walker.currentNode.data.matchAll(/[a-z0-9]+/g)) {
+    const range = new Range();
+    range.setStart(walker.currentNode, word.index);
+    range.setEnd(walker.currentNode, word.index + word[0].length);
+    if (new Set([...range.getClientRects()].map(box => box.top)).size > 1) broken.push(word[0]);
+  }
+  return broken;
+})"""
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    out, runs = tmp_path_factory.mktemp("site"), tmp_path_factory.mktemp("runs")
+    kernels = [dict(name=KERNEL.format(n), own=False, launches=1, time_us=1) for n in range(30)]
+    best = made.verdict("best", 25, problem="norm", kernels=kernels)
+    best.cases[0].name = "gates_near_1_right_padded"
+    best.timings[0].reference.samples_us[0] = 3e6
+    store.save(best, made.SOURCE, runs)
+    made.save(runs, LONG, 50, problem="norm")
+    made.save(runs, "torch", 10, problem="norm", ranked=False)
+    made.save(runs, "typo", problem="norm", status="compile_error")
+    made.save(
+        runs, "crash", problem="norm", status="runtime_error", source=SOURCE, feedback=[FEEDBACK]
+    )
+    for number in range(12):
+        made.save(runs, "best", problem=f"other{number}")
+    job.from_stored(runs, out)
+
+    found, _ = stored.read_all(runs)
+    board = job._rank(found, runs, [])
+    board.not_judged = [
+        NotJudged(problem=problem, name=name, reason="It is marked `# device: cuda`.")
+        for problem, name in (("norm", "best"), ("scan", "hopper"))
+    ]
+    page = board.boards[0].entries[0].page
+    change = Change(problem="norm", name="best", outcome="slower").model_copy(update={"page": page})
+    board.gate = Gate(base="HEAD", least_change=0.05, passed=False, changes=[change])
+    outputs.write(board, found, out)
+    return out
+
+
+@pytest.fixture(params=[1200, 360], ids=["desktop", "phone"])
+def page(browser, site, request):
+    page, faults = (
+        browser.new_page(offline=True, viewport=dict(width=request.param, height=700)),
+        [],
+    )
+    page.set_default_timeout(5000)
+    page.on("pageerror", faults.append)
+    page.goto((site / "index.html").as_uri())
+    yield page
+    page.close()
+    assert not faults
+
+
+def names(page):
+    return page.locator("tr:visible td.name, #not-judged li:visible b").all_inner_texts()
+
+
+def follow(page, link):
+    with page.expect_navigation():
+        page.click(link)
+
+
+def open_entry(page, name):
+    follow(page, f"{BOARD} td.name a:text-is('{name}')")
+
+
+def test_the_address_holds_the_view(page):
+    page.click(f"{BOARD} th.time button")
+    page.click(f"{BOARD} th.time button")
+    page.select_option("[name=kind]", "ranked")
+    page.fill("[name=words]", "norm/")
+    address = page.url
+    page.goto("about:blank")
+    page.goto(address)
+    assert names(page) == [LONG, "best"] and page.input_value("[name=words]") == "norm/"
+    open_entry(page, "best")
+    page.go_back()
+    assert names(page) == [LONG, "best"]
+
+
+def test_an_address_that_names_what_is_gone_shows_everything(page):
+    everything = names(page)
+    page.goto(page.url + '?problem=gone&sort="]x.time.sideways')
+    assert names(page) == everything
+
+
+def test_a_board_has_an_anchor_and_its_pages_lead_back_to_it(page):
+    board = '.board[data-problem="other7"]'
+    page.click(f"{board} h3 a")
+    address = page.url
+    follow(page, f"{board} td.name a")
+    follow(page, "nav >> text=Board")
+    assert page.url == address and 0 <= page.locator(board).bounding_box()["y"] < 50
+
+
+@pytest.mark.parametrize(
+    ("words", "found"),
+    [
+        ("compile_error", ["typo"]),
+        ("compile error", ["typo"]),
+        ("failed", ["crash", "typo"]),
+        ("norm/best", ["best"]),
+        ("hopper", ["scan/hopper"]),
+        ("not judged", ["scan/hopper"]),
+        ("nowhere", []),
+    ],
+)
+def test_the_filter_finds(page, words, found):
+    page.fill("[name=words]", words)
+    assert names(page) == found and page.is_visible("#nothing") == (not found)
+
+
+def test_an_entry_from_another_machine_is_listed_once(page):
+    assert page.locator("#not-judged b").all_inner_texts() == ["scan/hopper"]
+
+
+@pytest.mark.parametrize("column", ["speedup", "time", "rank"])
+def test_unranked_entries_stay_below_the_ranked(page, column):
+    for _ in range(2):
+        page.click(f"{BOARD} th.{column} button")
+        assert set(names(page)[:2]) == {"best", LONG}
+
+
+def test_a_rank_counts_ranked_entries(page):
+    open_entry(page, "best")
+    assert page.locator(".headline dd").nth(1).inner_text().split()[:3] == ["1", "of", "2"]
+
+
+def test_error_figures_are_on_the_screen(page):
+    open_entry(page, "best")
+    boxes = [cell.bounding_box() for cell in page.locator("#cases td, #timing td:visible").all()]
+    assert max(box["x"] + box["width"] for box in boxes) <= page.viewport_size["width"]
+    assert "2.0e-05 of 1.0e-04" in page.inner_text("#cases")
+
+
+def test_names_break_between_words(page):
+    assert page.locator("td.name, h3").evaluate_all(BROKEN_WORDS) == []
+    open_entry(page, "best")
+    assert page.locator("h1, .words").evaluate_all(BROKEN_WORDS) == []
+
+
+def test_a_long_kernel_list_is_short_until_it_is_opened(page):
+    open_entry(page, "best")
+    assert page.locator("#kernels").bounding_box()["height"] < 1000
+    page.click("#kernels .rest > summary")
+    page.locator("#kernels td summary").last.click()
+    assert page.locator("#kernels tbody tr:visible").count() == 30
+    assert KERNEL.format(29).strip() in page.inner_text("#kernels")
+
+
+def test_feedback_reads_as_a_sentence(page):
+    open_entry(page, "crash")
+    assert "line 57: AttributeError" in page.inner_text("#feedback")
+
+
+def test_backticks_are_shown_as_code(page):
+    assert "`" not in page.inner_text("main")
+    open_entry(page, "crash")
+    assert page.locator("#feedback code").all_inner_texts() == ["weight", "kbench doctor"]
+
+
+def test_a_linked_line_has_lines_above_it(page):
+    open_entry(page, "crash")
+    page.click("text=line 57")
+    top = max(0, page.locator(".source").bounding_box()["y"])
+    assert top <= page.locator("#L53").bounding_box()["y"]
+    assert page.locator("#L57").bounding_box()["y"] < page.viewport_size["height"]
+
+
+def test_an_axis_writes_its_times_in_one_way(page):
+    open_entry(page, "best")
+    ticks = page.locator("#timing .grid + text")
+    assert ticks.all_text_contents()[-4:] == ["10 ms", "100 ms", "1 s", "10 s"]
+    assert (
+        min(tick.bounding_box()["x"] for tick in ticks.all())
+        >= (page.locator("#timing .card").bounding_box()["x"])
+    )
+
+
+def test_the_gates_rows_are_links(page):
+    follow(page, "#gate a")
+    assert page.title() == "best for norm"
+
+
+def judged(runs, time, version="1", **fields):
+    verdict = made.verdict("mine", time, **fields)
+    verdict.problem.sha256 = version * 64
+    return store.save(verdict, fields.get("source", made.SOURCE), runs)
+
+
+def time_at(page, address):
+    page.goto(address)
+    return page.locator(".headline dd").nth(2).inner_text().split()[0]
+
+
+def test_links_outlast_a_new_judging_source_problem_and_folder(page, tmp_path):
+    runs, out = tmp_path / "runs", tmp_path / "site"
+    judged(runs, 10)
+    (board,) = job.from_stored(runs, out).boards
+    link = (out / board.entries[0].page).as_uri()
+    for time, change in ((20, {}), (30, {"source": "new"}), (40, {"version": "2"})):
+        judged(runs / str(time), time, **change)
+        shutil.rmtree(out)
+        boards = job.from_stored(runs, out).boards
+        assert time_at(page, link) == f"{time}.0"
+    assert len({entry.page for one in boards for entry in one.entries}) == 3
+    # People have shared these, so no release may change them.
+    assert (board.entries[0].page, board.anchor) == ("verdicts/c37834f541ad9b1b.html", "p-4d587614")
+    assert [one.anchor == board.anchor for one in boards] == [False, True]
+
+
+def test_links_of_the_first_release_lead_to_the_newest_verdict(page, tmp_path):
+    runs, out = tmp_path / "runs", tmp_path / "site"
+    machine = dict(device="cuda", card="H100", versions={"kbench": "0.1.0"})
+    old = hashlib.sha256(judged(runs, 10, machine=machine).name.encode()).hexdigest()[:16]
+    judged(runs, 20)
+    job.from_stored(runs, out)
+    assert time_at(page, (out / f"verdicts/{old}.html").as_uri() + "#L2") == "20.0"
+    assert page.url.endswith("#L2")
+
+
+def test_the_link_of_an_entry_that_is_gone_leads_to_the_index(page, tmp_path):
+    runs, out = tmp_path / "runs", tmp_path / "site"
+    folder = judged(runs, 10)
+    link = Path(out, job.from_stored(runs, out).boards[0].entries[0].page).as_uri()
+    shutil.rmtree(folder)
+    made.save(runs, "other")
+    for _ in range(2):
+        job.from_stored(runs, out)
+    page.goto(link)
+    page.wait_for_url((out / "index.html").as_uri())
