@@ -60,7 +60,7 @@ package: $(VENV)/installed
 	tests/install.sh $(BIN)/python
 
 workflows:
-	actionlint
+	actionlint .github/workflows/* template/.github/workflows/*
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

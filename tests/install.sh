@@ -34,4 +34,17 @@ try() {
 "$python" -m pip --disable-pip-version-check wheel --quiet --no-deps --wheel-dir dist "$checkout"
 try wheel dist/*.whl
 try git "git+file://$checkout"
-echo "The wheel and the git URL each judged a bundled solution."
+
+# A new repository, in which the workflow's own commands must fail a slower change.
+mkdir repository && cd repository
+PATH=$work/wheel/bin:$PATH
+commit() { git add . && git -c user.name=test -c user.email=test@example.invalid commit -qm test; }
+git init -q && kbench init && commit
+sed -i 's/return \(kernels.*\)/return [\1 for _ in range(8)][0]/' solutions/*/*/solution.py
+commit
+code=0
+python "$checkout/tests/leaderboard/workflow.py" .github/workflows/kbench.yml gate >../log || code=$?
+cat ../log
+[ "$code" = 1 ]
+grep -q '^slower swiglu/fused' ../log
+echo "The wheel and the git URL each judged a bundled solution, and a new repository's gate works."

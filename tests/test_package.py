@@ -11,6 +11,7 @@ HOMES = {
     "harness/kbench": "kbench",
     "problems": "kbench/_data/problems",
     "solutions": "kbench/_data/solutions",
+    "template": "kbench/_data/template",
 }
 
 

@@ -4,9 +4,8 @@ name: leaderboard
 on:
   push:
     branches: [main]
-  # Not pull_request: that would run the pull request's own copy of this file on the GPU runner.
-  # So no step here may check out, install or run any file of the pull request.
-  pull_request_target:
+  # Not pull_request_target, which ignores the approval of forks, and public repositories block.
+  pull_request:
     branches: [main]
     paths: ["solutions/**"]
   workflow_dispatch:
@@ -15,42 +14,34 @@ permissions: {}
 
 concurrency:
   group: leaderboard-${{ github.event.pull_request.number || github.ref }}
-  cancel-in-progress: ${{ github.event_name == 'pull_request_target' }}
+  cancel-in-progress: ${{ github.event_name == 'pull_request' }}
 
 env:
   FLAGS: --device cuda
 
 jobs:
   gate:
-    if: github.event_name == 'pull_request_target'
+    if: github.event_name == 'pull_request'
     runs-on: [self-hosted, gpu]
+    environment: gpu
     timeout-minutes: 60
     permissions:
       contents: read
     steps:
-      - name: Check out the base branch
-        uses: actions/checkout@v5
+      - uses: actions/checkout@v5
         with:
-          fetch-depth: 0
+          fetch-depth: 2
           persist-credentials: false
-      - name: Fetch the pull request's objects
-        env:
-          CHANGE: ${{ github.event.pull_request.head.sha }}
-          TOKEN: ${{ github.token }}
-        run: |
-          login=$(printf 'x-access-token:%s' "$TOKEN" | base64 -w0)
-          HEADER="Authorization: basic $login" git --config-env=http.extraHeader=HEADER \
-            fetch --quiet --no-tags --no-recurse-submodules origin "$CHANGE"
+      - name: Go back to the base, so that no file of the pull request is installed or run
+        run: git switch --quiet --detach HEAD^
       - run: make setup
       - name: Judge its solutions against the base's
-        env:
-          CHANGE: ${{ github.event.pull_request.head.sha }}
         run: |
           # The log quotes solutions, which must not be read as commands to the runner.
           resume=$(head -c 24 /dev/urandom | sha256sum | cut -c 1-32)
           echo "::stop-commands::$resume"
           trap 'echo "::$resume::"' EXIT
-          make pull-request RUNS="$RUNNER_TEMP/runs" 2>&1
+          make pull-request CHANGE="$GITHUB_SHA" RUNS="$RUNNER_TEMP/runs" 2>&1
       - name: Write the job summary
         if: ${{ !cancelled() && hashFiles('site/summary.md') != '' }}
         run: cat site/summary.md >>"$GITHUB_STEP_SUMMARY"
@@ -61,7 +52,7 @@ jobs:
           path: site
 
   judge:
-    if: github.event_name != 'pull_request_target' && github.ref == 'refs/heads/main'
+    if: github.ref == 'refs/heads/main'
     runs-on: [self-hosted, gpu]
     timeout-minutes: 60
     permissions:
