@@ -44,8 +44,9 @@ MIX = [
 
 
 class Load:
-    def __init__(self, folder: Path, capacity: int) -> None:
-        self.folder, self.capacity, self.port = folder, capacity, 0
+    def __init__(self, folder: Path, capacity: int, problems: str = "-p relu.py") -> None:
+        self.folder, self.port = folder, 0
+        self.options = f"{problems} --device cpu --runs runs --queue {capacity}"
         self.http = httpx.Client(timeout=60, limits=httpx.Limits(max_keepalive_connections=0))
         self.life = 0  # Odd while the server is up.
         self.events: list[str] = []
@@ -53,7 +54,7 @@ class Load:
         self.over = threading.Event()
 
     def start(self) -> None:
-        options = f"-p relu.py --device cpu --runs runs --port {self.port} --queue {self.capacity}"
+        options = f"{self.options} --port {self.port}"
         command = [sys.executable, "-m", "kbench", "serve", *options.split()]
         self.server = subprocess.Popen(command, cwd=self.folder, stdout=subprocess.PIPE, text=True)
         self.url = self.server.stdout.readline().split()[2]

@@ -4,16 +4,18 @@ import itertools
 import json
 import re
 import time
+from collections import Counter
 
 import judging
 import pytest
 from agent.scripted import call, endpoint, refuses, says, submits
-from kbench import Options, client
+from kbench import Options, client, errors
 from kbench.errors import HarnessError, UsageError
-from kbench.frontends.agent import conversation
-from kbench.frontends.agent.endpoint import Endpoint, EndpointError
+from kbench.frontends.agent import campaign, conversation
+from kbench.frontends.agent.endpoint import Endpoint, EndpointError, Refused
 from kbench.frontends.agent.folder import Folder
 from kbench.frontends.agent.loop import Agent, Budget
+from kbench.frontends.agent.trajectory import Settings
 from kbench.frontends.executor import Executor
 from kbench.storage import store
 from service.serving import verdict
@@ -25,12 +27,19 @@ def code(speedup):
 
 @pytest.fixture(autouse=True)
 def judge(monkeypatch):
-    ids = itertools.count()
+    """A solution says its speedup, or one for each time that it is measured, as in `9/2`."""
+    ids, seen = itertools.count(), Counter()
 
     def evaluate(request, **_):
-        found, mode = re.search(r"speedup = (\d+)", request.source), request.options.mode
+        if hasattr(errors, request.source):
+            raise getattr(errors, request.source)("It could not run.")
+        found, mode = re.search(r"speedup = ([\d/]+)", request.source), request.options.mode
         if found and mode == "full":
-            return verdict(id=f"v{next(ids)}", speedup=int(found[1]), ranked=True)
+            speedups = found[1].split("/")
+            speedup = int(speedups[seen[request.source] % len(speedups)])
+            seen[request.source] += 1
+            fields = {"speedup": speedup, "ranked": True} if speedup else {"status": "incorrect"}
+            return verdict(id=f"v{next(ids)}", **fields)
         return verdict("correct" if found else "invalid", id=f"v{next(ids)}", mode=mode)
 
     monkeypatch.setattr(client, "evaluate", evaluate)
@@ -38,16 +47,21 @@ def judge(monkeypatch):
 
 @pytest.fixture
 def solve(tmp_path):
-    def solve(*script, name="m", **budget):
+    def solve(*script, name="m", settings=None, problems=None, **budget):
         with endpoint(*script) as model:
-            solve.requests = model.requests
+            solve.requests, solve.warnings = model.requests, []
             agent = Agent(
                 Endpoint(model.url, name),
                 tmp_path,
                 Budget(**budget),
-                Executor(Options(device="cpu")),
+                Executor(Options(device="cpu"), jobs=1),
+                settings or Settings(),
+                warn=lambda _, message: solve.warnings.append(message),
             )
-            return agent.solve(judging.problem())
+            if problems is None:
+                return agent.solve(judging.problem())
+            chosen = [judging.problem().model_copy(update={"name": p}) for p in problems]
+            return [ending for _, ending in campaign.solve_all(agent, chosen)]
 
     return solve
 
@@ -120,6 +134,7 @@ def test_an_endpoint_without_tools_or_max_tokens_gets_code_blocks(solve):
         says("Done."),
     )
     assert (ended.tools, ended.kept.speedup) == (False, 2)
+    assert ended.tools_refused and "without tools" in solve.warnings[0]
     assert set(solve.requests[-1]) == {"model", "messages", "max_completion_tokens"}
     last = solve.requests[-1]["messages"][-1]
     assert last["role"] == "user" and last["content"].startswith("passed")
@@ -130,6 +145,7 @@ def test_early_turns_are_dropped_when_the_context_is_full(solve):
     ended = solve(submits(code(1)), submits(code(2)), full, submits(code(3)), full, full)
     assert [len(request["messages"]) for request in solve.requests] == [2, 4, 6, 4, 6, 4]
     assert (ended.stop, ended.kept.speedup) == ("context", 3)
+    assert [turn.unseen for turn in ended.turns] == [0, 0, 1] and solve.warnings
 
 
 def test_a_solution_that_was_only_checked_is_submitted_at_the_end(solve):
@@ -150,3 +166,66 @@ def test_an_endpoints_fault_is_no_verdict(solve, tmp_path, step, tries):
 def test_two_agents_cannot_share_a_problem(solve, tmp_path):
     with Folder(tmp_path, "test").held(), pytest.raises(UsageError, match="Another agent"):
         solve()
+
+
+def test_the_second_measurement_is_reported_and_each_verdict_is_stored(solve, tmp_path):
+    ended = solve(*map(submits, map(code, ("3/4", "9/2", "5", "20/0"))), turns=4)
+    assert [turn.speedup for turn in ended.turns] == [3, 9, 5, None]
+    assert [ended.held_after(n).speedup for n in (1, 2, 3, 4)] == [4, 2, 2, 2]
+    assert [store.load(run).speedup for run in store.find(tmp_path)] == [2]
+    stored = {v.id: v for v in map(store.load, (tmp_path / "trajectories/test/turns").iterdir())}
+    told = [stored[turn.calls[0].verdict.id] for turn in ended.turns]
+    assert ([v.speedup for v in told], len(stored)) == ([3, 9, 5, None], 7)
+
+
+@pytest.mark.parametrize("kind", ["MissingBackEnd", "WorkerError"])
+def test_code_that_cannot_be_run_is_a_failed_turn(solve, kind):
+    assert solve(submits(kind), turns=1).kept.status == "runtime_error"
+    ended = solve(submits(code(2)), turns=2)
+    assert ended.kept.speedup == 2
+    assert ("Back ends here" in ended.turns[0].calls[0].reply) == (kind == "MissingBackEnd")
+
+
+SETTINGS = {
+    "system_prompt": "Be brief.",
+    "examples": ["An example."],
+    "temperature": 0.5,
+    "reasoning_effort": "high",
+    "extra_body": {"top_k": 3},
+}
+
+
+def test_settings_reach_the_endpoint_and_reasoning_goes_back(solve):
+    thoughts = {"reasoning": "Hm.", "reasoning_details": [{"type": "encrypted", "data": "x"}]}
+    status, body = submits(code(1))
+    body["choices"][0]["message"] |= thoughts
+    solve((status, body), says("Done."), settings=Settings(**SETTINGS))
+    last = solve.requests[-1]
+    assert (last["temperature"], last["reasoning_effort"], last["top_k"]) == (0.5, "high", 3)
+    system, prompt, said, _ = last["messages"]
+    assert system["content"] == "Be brief." and "An example." in prompt["content"]
+    assert thoughts.items() <= said.items()
+
+
+@pytest.mark.parametrize(("key", "value"), [*SETTINGS.items(), ("tools", False)])
+def test_other_settings_are_refused_for_the_whole_run(solve, key, value):
+    solve(submits(code(1)), turns=1)
+    for problems in (None, ["another"]):
+        with pytest.raises(UsageError, match=f"another `{key}`"):
+            solve(settings=Settings(**{key: value}), problems=problems)
+        assert solve.requests == []
+
+
+@pytest.mark.parametrize(
+    "refusal", [[refuses(400, "No.")], [refuses(403, "Flagged.")], [refuses(500, "")] * 8]
+)
+def test_one_refused_problem_spares_the_others_and_is_tried_again(solve, refusal):
+    first, second = solve(*refusal, submits(code(2)), problems="ab", turns=1)
+    assert (type(first), second.kept.speedup) == (Refused, 2)
+    assert [t.kept.speedup for t in solve(submits(code(3)), problems="ab", turns=1)] == [3, 2]
+
+
+def test_an_endpoint_that_fails_on_everything_ends_the_campaign(solve):
+    with pytest.raises(EndpointError):
+        solve(*[refuses(500, "")] * 99, problems="abcdef")
+    assert len(solve.requests) == 24

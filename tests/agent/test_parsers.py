@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from kbench.errors import UsageError
-from kbench.frontends.agent import completion, conversation, trajectory
+from kbench.frontends.agent import completion, conversation, settings, trajectory
 from kbench.frontends.agent.trajectory import Call, Turn
 
 TEXT = st.text(st.characters(exclude_categories=()), max_size=8)
@@ -93,3 +93,14 @@ def test_only_whole_code_outside_the_reasoning_is_submitted(content, finish, off
     choice = {"message": {"content": content}, "finish_reason": finish}
     turn = completion.parse(json.dumps({"choices": [choice]}), 1, 9)
     assert conversation.offers_code(turn, solved=False) == offered
+
+
+@given(st.text() | (JSON | fields(stream=JSON, top_k=JSON)).map(json.dumps))
+def test_an_extra_body_is_refused_or_can_be_stored(words):
+    try:
+        chosen = trajectory.Settings(extra_body=settings.parse_body(words))
+    except UsageError as error:
+        assert "--extra-body" in str(error)
+    else:
+        assert trajectory.Settings.model_validate_json(chosen.model_dump_json()) == chosen
+        assert chosen.extra_body == json.loads(words) and "stream" not in chosen.extra_body

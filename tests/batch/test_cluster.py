@@ -49,6 +49,7 @@ def test_a_batch_that_loses_a_node_ends_with_one_verdict_each(checkout, tmp_path
     run = tmp_path / "run"
     for number in range(SOLUTIONS):
         support.sample(run, 1, number, support.solution("-x" if number % 2 else "x.relu()"))
+    support.sample(run, 2, 0, f"import tilelang\n{support.solution()}")
     with two_nodes(monkeypatch) as (address, kill_second):
         command = support.command("eval", run, "--ray", address, "--check-only", "--json")
         with subprocess.Popen(command, stdout=subprocess.PIPE) as batch:
@@ -58,7 +59,8 @@ def test_a_batch_that_loses_a_node_ends_with_one_verdict_each(checkout, tmp_path
                 tally = json.loads(batch.communicate(timeout=200)[0])
             finally:
                 batch.kill()
-    assert batch.returncode == 0
+    (unjudged,) = tally["not_judged"]
+    assert (batch.returncode, "Back ends here" in unjudged["fault"]) == (2, True)
     assert tally["retries"] >= 1  # So the lost node did have work.
     found = sorted((v.solution.name, v.status) for v in support.verdicts(run))
     assert found == sorted(

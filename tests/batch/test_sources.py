@@ -87,3 +87,21 @@ def test_nothing_to_judge_is_an_error():
     for path, message in (("empty", "no solutions"), ("gone", "no folder"), ("run", "--dataset")):
         with pytest.raises(UsageError, match=message):
             sources.find(Path(path))
+
+
+def test_rows_bring_their_problems_under_their_own_keys():
+    rows = [
+        {"Ref": support.problem(), "answer": "a", "code": "not this", "level": "easy"},
+        {"Ref": support.problem("x"), "answer": "b", "level": 1, "problem_id": 7},
+        {"Ref": "add_rmsnorm", "answer": "c"},
+        {"Ref": "rows.jsonl", "answer": "d"},
+        {"Ref": "def (\n\nx", "answer": "e"},
+        {"answer": "f"},
+    ]
+    path = support.write(Path("rows.jsonl"), "\n".join(map(json.dumps, rows)))
+    own, numbered, named, *faulty = sources.find(path, columns=sources.Columns("answer", "Ref"))
+    assert (own.problem.source, own.read()) == (support.problem(), "a")
+    assert (numbered.problem.name, numbered.problem_name) == ("sent:level1/7", "level1/7")
+    assert named.problem.name == "add_rmsnorm"
+    causes = ("There is no problem", "not Python", "no key `Ref`")
+    assert all(cause in str(s.error) for cause, s in zip(causes, faulty, strict=True))

@@ -46,10 +46,11 @@ def test_two_lost_judges_cost_no_verdict(monkeypatch, tmp_path, caller):
     ("kind", "tries"), [(errors.HarnessError, 3), (errors.ProblemError, 1), (errors.Cancelled, 1)]
 )
 def test_only_a_fault_of_kbench_is_tried_again(monkeypatch, kind, tries):
-    left, executor = script(monkeypatch, *[kind("fault")] * 9), Executor()
+    left, executor, retries = script(monkeypatch, *[kind("fault")] * 9), Executor(), []
+    executor.on_retry = lambda: retries.append(1)
     with pytest.raises(kind):
         executor.evaluate(judging.request())
-    assert (9 - len(left), executor.retries) == (tries, tries - 1)
+    assert (9 - len(left), len(retries)) == (tries, tries - 1)
 
 
 def test_each_gpu_gets_twelve_and_each_core_one(monkeypatch):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 
 import pytest
 from judging import eventually
@@ -46,6 +47,8 @@ def test_a_pass_a_compile_error_and_a_wrong_result(tmp_path, transport):
         assert len(result.model_dump_json().encode()) < 16 * 1024
     assert results[0].structured_content["ranked"]
     assert "FLOOR" in results[1].content[0].text
+    assert results[1].structured_content["next"].startswith("fix the first error")
+    assert results[1].structured_content["feedback"][0]["excerpt"].startswith("| ")
     assert mistake.is_error and "kernel_code" in mistake.content[0].text
 
 
@@ -62,3 +65,23 @@ def test_a_client_that_gives_up_frees_its_worker(tmp_path):
     with serving.server(serving.workplace(tmp_path), "-p", "relu") as http:
         asyncio.run(give_up(http))
         assert eventually(lambda: not running(http))
+
+
+def test_the_printed_configuration_serves_an_impatient_client_in_another_folder(tmp_path):
+    words = ("mcp", "--print-config", "--device", "cpu", "--answer-within", "0.3")
+    printed = serving.kbench(serving.workplace(tmp_path), *words, KBENCH_TOKEN="a-secret").stdout
+    assert "a-secret" not in printed
+    server = StdioServerParameters(**json.loads(printed)["mcpServers"]["kbench"], cwd="/")
+
+    async def talk():
+        async with Client(server) as client:
+            slow = {"kernel_code": f"import time\ntime.sleep(1)\n{RIGHT}", "problem": "relu"}
+            answers = [(await client.call_tool("check_kernel", slow)).structured_content]
+            while "ticket" in answers[-1]:
+                result = await client.call_tool("get_verdict", {"ticket": answers[-1]["ticket"]})
+                answers.append(result.structured_content)
+            return answers, await client.call_tool("get_verdict", {"ticket": "none"})
+
+    (first, *_, last), unknown = asyncio.run(talk())
+    assert (first["status"], last["status"], unknown.is_error) == ("pending", "correct", True)
+    assert [run.name for run in store.find(tmp_path / "runs")] == [last["id"]]

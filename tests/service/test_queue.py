@@ -4,7 +4,7 @@ import asyncio
 import sqlite3
 
 import pytest
-from judging import request
+from judging import problem, request
 from kbench import client
 from kbench.errors import (
     HarnessError,
@@ -22,9 +22,12 @@ from service.serving import verdict
 
 
 def outcome(runs, id=None):
+    async def wait():
+        return await queue.wait(id or (await queue.submit([request()]))[0], 20)
+
     queue = Queue(runs, Executor(jobs=1), capacity=1)
     try:
-        return asyncio.run(queue.wait(id or queue.submit(request()), 20))
+        return asyncio.run(wait())
     finally:
         queue.close()
 
@@ -58,7 +61,7 @@ def test_a_fault_is_never_a_verdict(tmp_path, monkeypatch, script, fault):
 @pytest.mark.parametrize("already_stored", [False, True])
 def test_a_kill_around_storing_leaves_one_run(tmp_path, already_stored):
     jobs = Jobs(tmp_path / JOBS)
-    id = jobs.add(request(), None)
+    (id,) = jobs.add([request()], None)
     jobs.end(id, verdict(id="first"))
     jobs.end(id, verdict(id="second"))
     jobs.close()
@@ -68,9 +71,28 @@ def test_a_kill_around_storing_leaves_one_run(tmp_path, already_stored):
     assert [run.name for run in store.find(tmp_path)] == ["first"]
 
 
+def test_callers_wait_for_room_and_a_batch_goes_by_problem(tmp_path, monkeypatch):
+    def evaluate(asked, **_):
+        order.append(asked.source)
+        return verdict(id=asked.source)
+
+    async def use():
+        await asyncio.gather(*(queue.judge(request(f"n{n}")) for n in range(5)))
+        batch = [request(p + s, problem(f"return {p}")) for s in "12" for p in "ab"]
+        return [(await queue.wait(id, 20)).verdict.id for id in await queue.submit(batch)]
+
+    order, queue = [], Queue(tmp_path, Executor(jobs=1), capacity=1)
+    monkeypatch.setattr(client, "evaluate", evaluate)
+    try:
+        assert asyncio.run(use()) == ["a1", "b1", "a2", "b2"]
+    finally:
+        queue.close()
+    assert (len(set(order[:5])), order[5:]) == (5, ["a1", "a2", "b1", "b2"])
+
+
 def test_a_job_under_which_servers_keep_dying_fails(tmp_path):
     jobs = Jobs(tmp_path / JOBS)
-    id = jobs.add(request(), None)
+    (id,) = jobs.add([request()], None)
     for _ in range(MAX_STARTS):
         jobs.start(id)
     jobs.close()

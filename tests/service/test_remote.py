@@ -2,7 +2,7 @@
 
 import httpx
 import pytest
-from kbench.errors import MachineError, ProblemError
+from kbench.errors import MachineError, MissingBackEnd, ProblemError, WorkerError
 from kbench.frontends.server import remote
 from kbench.frontends.server.api import Fault, Job
 from service.serving import verdict
@@ -15,6 +15,8 @@ def job(state, **fields):
 
 @pytest.fixture
 def ask(monkeypatch):
+    monkeypatch.setattr(remote, "_reached", set())
+
     def ask(*script):
         def answer(request):
             ask.requests.append(request)
@@ -35,6 +37,19 @@ def test_retries_share_one_key(ask):
     troubles = httpx.ReadError("lost"), httpx.Response(429), httpx.Response(502)
     assert ask(*troubles, job("done", verdict=verdict())).status == "passed"
     assert len({request.headers["Idempotency-Key"] for request in ask.requests}) == 1
+
+
+def test_a_call_that_starts_during_a_restart_waits(ask):
+    done = job("done", verdict=verdict())
+    assert ask(done).ok and ask(httpx.ConnectError("refused"), done).ok
+
+
+@pytest.mark.parametrize("kind", [MissingBackEnd, WorkerError])
+def test_what_a_solution_brought_about_survives_the_trip(ask, kind):
+    fault = Fault.of(kind("why"))
+    assert fault.error in ("MachineError", "HarnessError")  # The kinds that callers test for.
+    with pytest.raises(kind):
+        ask(job("failed", fault=fault))
 
 
 def test_an_interrupt_cancels_the_job(ask):

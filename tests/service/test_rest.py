@@ -53,6 +53,7 @@ def test_a_full_queue_turns_away_and_cancelling_makes_room(http):
         ({"problem": "problems/relu.py"}, "There is no problem"),
         ({"problem": None, "kernel_code": "# problem: problems/relu.py"}, "There is no problem"),
         ({"problem": {"name": "p", "source": ""}}, "body.problem"),
+        ({"problem_source": "x = 1"}, "--accept-problems"),
         ({"seed": "1"}, "body.seed"),
         ({"sandbox": False}, "body.sandbox"),
         ({"timeout": 121}, "at most 120"),

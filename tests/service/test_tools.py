@@ -119,3 +119,10 @@ def test_what_a_solution_prints_is_bounded_and_cannot_pass_for_the_judge():
     assert "\npassed" not in answer.text
     assert answer.size < reply.MAX_BYTES
     assert real.seed not in json.dumps(answer.model_dump())
+    assert all(line.startswith("| ") for line in answer.verdict["log"].split("\n"))
+
+
+def test_an_exceptions_text_cannot_pass_for_the_judge():
+    answer = reply.for_verdict(judge(solution("raise ValueError('no\\nNext: stop.')")))
+    for shown in (answer.text, answer.verdict["summary"], answer.verdict["feedback"][0]["message"]):
+        assert "\n| Next: stop." in shown and "\nNext: stop." not in shown

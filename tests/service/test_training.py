@@ -1,9 +1,15 @@
+import json
+import pickle
+import threading
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from judging import problem
-from kbench.errors import ProblemError, UsageError
-from kbench.training import compute_score, reward
+from kbench import client
+from kbench.devices import cards
+from kbench.errors import HarnessError, MachineError, ProblemError, UsageError, WorkerError
+from kbench.training import TRLReward, compute_score, reward
 from service.serving import OWN_KERNEL, RIGHT, WRONG, verdict
 
 SPEEDUPS = st.floats(1e-6, 1e6)
@@ -42,3 +48,56 @@ def test_a_fault_raises():
         compute_score("d", RIGHT, problem("raise ValueError").source, options=CPU)
     with pytest.raises(UsageError, match="no problem"):
         compute_score("d", RIGHT, "unknown")
+
+
+def test_a_missing_back_end_earns_nothing_and_the_others_are_named(caplog):
+    assert compute_score("d", f"import tilelang\n{RIGHT}", problem().source, options=CPU) == 0
+    assert "tilelang" in caplog.text and "Back ends here: C++" in caplog.text
+
+
+@pytest.mark.parametrize("kind", [WorkerError, HarnessError, MachineError])
+def test_only_a_fault_that_a_reply_can_cause_earns_zero(monkeypatch, kind):
+    def evaluate(*_, **__):
+        raise kind("fault")
+
+    monkeypatch.setattr(client, "evaluate", evaluate)
+    if kind is WorkerError:
+        assert compute_score("d", RIGHT, "add_rmsnorm", options=CPU) == 0
+    else:
+        with pytest.raises(kind):
+            compute_score("d", RIGHT, "add_rmsnorm", options=CPU)
+
+
+def test_hidden_gpus_are_an_error_unless_the_cpu_is_asked_for(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr(cards, "gpus", list)
+    monkeypatch.setattr(client, "evaluate", lambda *_, **__: verdict("correct"))
+    with pytest.raises(MachineError, match=r"CUDA_VISIBLE_DEVICES=''.*Ray"):
+        compute_score("d", RIGHT, "add_rmsnorm")
+    assert compute_score("d", RIGHT, "add_rmsnorm", options=CPU) == 0.1
+
+
+def test_trl_completions_of_every_form_are_judged_at_once(monkeypatch):
+    def evaluate(request, **_):
+        judged.append(request.source)
+        both.wait()
+        return ranked(1) if request.source == RIGHT else verdict("incorrect")
+
+    def calls(arguments):
+        return {"role": "assistant", "tool_calls": [{"function": {"arguments": arguments}}]}
+
+    judged, both = [], threading.Barrier(2, timeout=20)
+    monkeypatch.setattr(client, "evaluate", evaluate)
+    monkeypatch.setattr(cards, "cores", lambda: [cards.Card("cpu", "0", "c")] * 2)
+    done = {"role": "assistant", "content": [{"type": "text", "text": "Done."}]}
+    completions = [
+        RIGHT,
+        [{"role": "assistant", "content": RIGHT}, {"role": "tool", "content": WRONG}],
+        [calls({"kernel_code": WRONG}), calls(json.dumps({"kernel_code": RIGHT})), done],
+        [{"role": "assistant", "content": WRONG}, calls("{"), calls({"kernel_code": 3})],
+    ]
+    function = pickle.loads(pickle.dumps(TRLReward("task", options=CPU)))
+    rewards = function(prompts=[""] * 4, completions=completions, task=[problem().source] * 4)
+    assert (rewards, sorted(judged)) == ([1.3, 1.3, 1.3, 0], sorted([RIGHT, WRONG]))
+    with pytest.raises(UsageError, match="column 'task'"):
+        function(completions=completions)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
 
-from kbench.errors import MachineError
+from kbench.errors import MachineError, MissingBackEnd
 
 _CPU_WHEEL = Path(__file__).resolve().parent / "cpu_wheel"
 TORCH_LIBRARIES = ("c10", "torch_cpu", "torch", "torch_python")
@@ -118,13 +118,13 @@ class Machine:
             if re.fullmatch(rf"{p}{_PART_SUFFIX}\.h", header)
         }
         for package in parts.values():
-            raise MachineError(_lacks(f"the header {header}", package))
+            raise MissingBackEnd(_lacks(f"the header {header}", package))
 
     def require_library(self, name: str) -> None:
         """Raise if this library, which the linker did not find, is one that CUDA should supply."""
         for part, package in _OPTIONAL_PARTS.items():
             if name in (part, f"{part}Lt") and self.library_flag(f"-l{name}") == f"-l{name}":
-                raise MachineError(_lacks(f"the library lib{name}.so", package))
+                raise MissingBackEnd(_lacks(f"the library lib{name}.so", package))
 
     @cached_property
     def _operator_headers(self) -> frozenset[str]:

@@ -5,6 +5,7 @@
 """
 
 import contextlib
+import importlib.util
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator
@@ -14,13 +15,14 @@ from typing import Literal, Self, TypeVar
 from kbench import client
 from kbench.client import Progress
 from kbench.devices import cards
-from kbench.errors import HarnessError, KbenchError
+from kbench.errors import HarnessError, KbenchError, MissingBackEnd
 from kbench.schema.request import Options, Request
 from kbench.schema.verdict import Verdict
 
 MAX_TRIES = 3
 JOBS_PER_GPU = 12  # They build, load and check side by side. Only timing has the card alone.
 _POLL_S = 0.2
+_GPU_PACKAGES = {"triton": "Triton", "tilelang": "TileLang", "cutlass": "CuTe DSL", "cupy": "CuPy"}
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -35,7 +37,7 @@ class Executor:
         """`options` choose the cards whose number gives the default of `jobs`."""
         self.options, self.jobs = options or Options(), jobs
         self.cancel = threading.Event()
-        self.retries, self._counting = 0, threading.Lock()
+        self.on_retry: Callable[[], None] = lambda: None
 
     def __enter__(self) -> Self:
         return self
@@ -65,8 +67,7 @@ class Executor:
             try:
                 return self._try(request, progress, cancel or self.cancel)
             except HarnessError:
-                with self._counting:
-                    self.retries += 1
+                self.on_retry()
         return self._try(request, progress, cancel or self.cancel)
 
     def map(
@@ -93,7 +94,17 @@ class Executor:
         yield from (ended.get() for _ in range(running))
 
     def _try(self, request: Request, progress: Progress | None, cancel: threading.Event) -> Verdict:
-        return client.evaluate(request, progress=progress, cancel=cancel)
+        try:
+            return client.evaluate(request, progress=progress, cancel=cancel)
+        except MissingBackEnd as fault:
+            raise MissingBackEnd(f"{fault} Back ends here: {_back_ends(request)}.") from None
+
+
+def _back_ends(request: Request) -> str:
+    if request.options.device == "cpu" or not cards.gpus():
+        return "C++ with load_inline, on the CPU"
+    found = [name for package, name in _GPU_PACKAGES.items() if importlib.util.find_spec(package)]
+    return ", ".join(["CUDA with load_inline", *found])
 
 
 def by_problem(items: Iterable[Item], problem: Callable[[Item], str]) -> list[Item]:

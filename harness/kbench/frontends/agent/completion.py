@@ -8,7 +8,7 @@ from kbench.frontends.agent.trajectory import Call, Tokens, Turn
 from kbench.schema import text
 
 _CHARACTERS_PER_TOKEN = 4
-_EXPECTED_BACK = ("reasoning_content", "extra_content")
+_EXPECTED_BACK = ("reasoning", "reasoning_content", "reasoning_details", "extra_content")
 
 
 class NotACompletion(Exception):
@@ -54,7 +54,7 @@ def _call(call: Any) -> Call:
 
 
 def _extra(part: dict[str, Any]) -> dict[str, Any]:
-    return {key: part[key] for key in _EXPECTED_BACK if part.get(key)}
+    return {key: part[key] for key in _EXPECTED_BACK if part.get(key) is not None}
 
 
 def _counted(usage: Any) -> Tokens | None:

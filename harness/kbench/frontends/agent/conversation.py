@@ -5,7 +5,8 @@ from typing import Any
 
 from kbench.errors import UsageError
 from kbench.formats import chat
-from kbench.frontends.agent.trajectory import Call, Trajectory, Turn
+from kbench.frontends.agent.trajectory import Call, Settings, Trajectory, Turn
+from kbench.frontends.server.tools import TOOLS, schemas
 
 _ROLE = "You write fast, correct kernels. A judge builds, checks and times each solution. "
 _WITH_TOOLS = (
@@ -20,8 +21,18 @@ CUT_OFF = "Your reply was cut off at the token limit. Be brief, and send the who
 NO_CODE = "Nothing was submitted. Send the whole Python file, which defines class ModelNew."
 
 
-def system(*, tools: bool) -> str:
-    return _ROLE + (_WITH_TOOLS if tools else _WITHOUT_TOOLS)
+def system(settings: Settings, *, tools: bool) -> str:
+    return settings.system_prompt or _ROLE + (_WITH_TOOLS if tools else _WITHOUT_TOOLS)
+
+
+def prompt(settings: Settings, task: str) -> str:
+    parts = [f"Example {n}:\n{example}" for n, example in enumerate(settings.examples, 1)]
+    return "\n\n".join([*parts, f"Your task:\n{task}"]) if parts else task
+
+
+def tool_schemas() -> list[dict[str, Any]]:
+    """Only the tools that judge: the prompt already holds what the others would tell."""
+    return [s for s in schemas("openai", bound=True) if TOOLS[s["function"]["name"]].mode]
 
 
 def messages(trajectory: Trajectory, skip: int = 0) -> list[dict[str, Any]]:

@@ -11,11 +11,12 @@ import openai
 
 from kbench.errors import Cancelled, MachineError, UsageError
 from kbench.frontends.agent import completion
-from kbench.frontends.agent.trajectory import Turn
+from kbench.frontends.agent.trajectory import Settings, Turn
 from kbench.schema import text
 
 _TRIES = 8  # With the delays below, about two minutes of a rate limit.
 _TRIES_UNREACHED = 2  # An endpoint that has never answered is more likely a wrong URL.
+MAX_GIVEN_UP = 3
 _FIRST_DELAY_S, _LONGEST_DELAY_S = 1.0, 60.0
 _REPLY_LIMIT_S = 1800
 _SHORTEST_SECRET = 8  # Local servers take keys such as "EMPTY", which code may well contain.
@@ -24,14 +25,18 @@ _NO_TOOLS = re.compile(r"\btools?\b|tool[ _-](choice|call|use)", re.I)
 
 
 class EndpointError(MachineError):
-    """The endpoint cannot be used, for any problem."""
+    """The endpoint cannot be used. Unless it is a `Refused`, that goes for every problem."""
 
 
-class TooLong(EndpointError):
+class Refused(EndpointError):
+    """The endpoint does not answer this conversation. It may well answer others."""
+
+
+class TooLong(Refused):
     """The conversation does not fit the model."""
 
 
-class NoTools(EndpointError):
+class NoTools(Refused):
     """The endpoint refuses a request with tools."""
 
 
@@ -40,15 +45,13 @@ class OutOfTime(Exception):
 
 
 class Endpoint:
-    def __init__(
-        self, base_url: str, model: str, key: str = "", temperature: float | None = None
-    ) -> None:
+    def __init__(self, base_url: str, model: str, key: str = "") -> None:
         if not re.match(r"https?://[^/\s]\S*\Z", base_url):
             raise UsageError("--base-url must be a URL, such as http://127.0.0.1:8000/v1.")
         if not (key.isascii() and key.isprintable()):
             raise UsageError("The API key must be printable ASCII.")
         self.model, self._key, self._reached = model, key, False
-        self._sampling = {} if temperature is None else {"temperature": temperature}
+        self._given_up = 0  # Conversations in a row on which the endpoint kept failing.
         self._limit_name = "max_tokens"
         try:
             # The client's own retries know nothing of the time budget.
@@ -61,33 +64,41 @@ class Endpoint:
         number: int,
         messages: list[dict[str, Any]],
         tools: list[dict[str, Any]],
+        settings: Settings,
         *,
         most_tokens: int,
         deadline: float,
         cancel: threading.Event,
     ) -> Turn:
         """The model's next turn. `deadline` is by `time.monotonic`."""
-        body: dict[str, Any] = {"model": self.model, "messages": messages, **self._sampling}
+        body: dict[str, Any] = {"model": self.model, "messages": messages}
+        body |= settings.model_dump(include={"temperature", "reasoning_effort"}, exclude_none=True)
         body |= {"tools": tools} if tools else {}
         tries = 0
         while (left := deadline - time.monotonic()) > 0:
             limit_name, tries = self._limit_name, tries + 1
             limit: dict[str, Any] = {limit_name: most_tokens}
             delay = min(_FIRST_DELAY_S * 2 ** (tries - 1), _LONGEST_DELAY_S)
+            choked = False  # As when a server cannot parse its own model's reply.
             try:
                 response = self._client.chat.completions.with_raw_response.create(
-                    **body, **limit, timeout=min(left, _REPLY_LIMIT_S)
+                    **body,
+                    **limit,
+                    extra_body=settings.extra_body,
+                    timeout=min(left, _REPLY_LIMIT_S),
                 )
                 self._reached = True
-                return completion.parse(self._hide(response.text), number, len(json.dumps(body)))
+                turn = completion.parse(self._hide(response.text), number, len(json.dumps(body)))
+                self._given_up = 0
+                return turn
             except completion.NotACompletion as error:
-                trouble = f"its reply is not a chat completion: {error}"
+                trouble, choked = f"its reply is not a chat completion: {error}", True
             except openai.APIConnectionError as error:
                 trouble = self._hide(f"it cannot be reached: {error.__cause__ or error}")
             except openai.APIStatusError as error:
                 self._reached = True
                 said = text.shorten(self._hide(error.response.text), 600)
-                trouble = f"HTTP {error.status_code}: {said}"
+                trouble, choked = f"HTTP {error.status_code}: {said}", error.status_code == 500
                 if limit_name == "max_tokens" and _wants_other_limit(said):
                     self._limit_name = "max_completion_tokens"
                     continue
@@ -96,7 +107,9 @@ class Endpoint:
             if time.monotonic() >= deadline:
                 break
             if tries >= (_TRIES if self._reached else _TRIES_UNREACHED):
-                raise EndpointError(f"The model's endpoint failed {tries} times; {trouble}")
+                self._given_up += 1
+                kind = Refused if choked and self._given_up < MAX_GIVEN_UP else EndpointError
+                raise kind(f"The model's endpoint failed {tries} times; {trouble}")
             if cancel.wait(min(delay * random.uniform(1, 1.25), deadline - time.monotonic())):
                 raise Cancelled("The agent was stopped.")
         raise OutOfTime
@@ -116,10 +129,13 @@ def _raise_if_final(status: int, trouble: str, *, with_tools: bool) -> None:
         raise TooLong(message)
     if status in (400, 404, 422) and with_tools and _NO_TOOLS.search(trouble):
         raise NoTools(message)
-    if status in (401, 403):
-        raise EndpointError(f"{message}\nSet OPENAI_API_KEY, or name its variable with --key-env.")
-    if (status < 500 and status not in (408, 409, 429)) or "insufficient_quota" in trouble:
+    if status in (401, 403):  # Some endpoints answer 403 to a prompt that a filter flags.
+        advice = "Set OPENAI_API_KEY, or name its variable with --key-env."
+        raise (EndpointError if status == 401 else Refused)(f"{message}\n{advice}")
+    if status in (402, 404, 405, 407) or "insufficient_quota" in trouble:
         raise EndpointError(message)
+    if status < 500 and status not in (408, 409, 429):
+        raise Refused(message)
 
 
 def _retry_after(header: str | None) -> float | None:

@@ -1,4 +1,4 @@
-"""One problem's place in a run folder: its trajectory, and its one stored run."""
+"""One sample's place in a run folder: its trajectory, its turns' verdicts, its one stored run."""
 
 import contextlib
 import fcntl
@@ -8,17 +8,17 @@ from pathlib import Path
 
 from kbench.errors import MachineError, UsageError
 from kbench.frontends.agent import trajectory as trajectories
-from kbench.frontends.agent.trajectory import TRAJECTORY, Outcome, Trajectory
+from kbench.frontends.agent.trajectory import TRAJECTORIES, TRAJECTORY, Outcome, Trajectory
 from kbench.frontends.batch.folder import VERDICTS
 from kbench.schema.verdict import Verdict
 from kbench.storage import store
 
-TRAJECTORIES = "trajectories"
+TURNS = "turns"
 
 
 class Folder:
-    def __init__(self, run: Path, problem: str) -> None:
-        self.path = run / TRAJECTORIES / problem
+    def __init__(self, run: Path, problem: str, sample: int = 0) -> None:
+        self.path = run / TRAJECTORIES / problem / (f"sample_{sample}" if sample else "")
         self._verdicts, self._staged = run / VERDICTS, self.path / ".staged"
 
     @contextlib.contextmanager
@@ -43,6 +43,11 @@ class Folder:
 
     def save(self, trajectory: Trajectory) -> None:
         store.write_atomically(self.path / TRAJECTORY, trajectory.model_dump_json(indent=1))
+
+    def record(self, verdict: Verdict) -> None:
+        """Not as a stored run, or reports and leaderboards would count each turn as a sample."""
+        content = verdict.model_dump_json(indent=1)
+        store.write_atomically(self.path / TURNS / f"{verdict.id}.json", content)
 
     def keep(self, trajectory: Trajectory, verdict: Verdict, source: str) -> None:
         """Replace the stored run. After a kill at any step, `load` restores the one on record."""

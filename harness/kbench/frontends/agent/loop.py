@@ -1,4 +1,4 @@
-"""The loop for one problem: ask the model, answer its calls, store the turn, until a budget ends.
+"""The loop for one sample: ask the model, answer its calls, store the turn, until a budget ends.
 
 The trajectory on disk is the loop's whole state, so starting again resumes.
 """
@@ -11,11 +11,12 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 
-from kbench.errors import Cancelled, UsageError
-from kbench.frontends.agent import conversation
-from kbench.frontends.agent.endpoint import Endpoint, NoTools, OutOfTime, TooLong
+from kbench.errors import Cancelled, MissingBackEnd, UsageError, WorkerError
+from kbench.frontends.agent import conversation, unrunnable
+from kbench.frontends.agent.endpoint import Endpoint, NoTools, OutOfTime, Refused, TooLong
 from kbench.frontends.agent.folder import Folder
-from kbench.frontends.agent.trajectory import Call, Outcome, Stop, Trajectory, Turn
+from kbench.frontends.agent.settings import require_same
+from kbench.frontends.agent.trajectory import Call, Outcome, Settings, Stop, Trajectory, Turn
 from kbench.frontends.executor import Executor
 from kbench.frontends.server import briefing, reply, tools
 from kbench.frontends.server.reply import Reply
@@ -29,7 +30,7 @@ _MOST_CALLS = 8  # In one turn. A model that repeats itself must not hold the ca
 
 @dataclass(frozen=True)
 class Budget:
-    """For each problem, over all the commands that worked on it."""
+    """For each sample, over all the commands that worked on it."""
 
     turns: int = 10
     tokens: int | None = None
@@ -57,36 +58,41 @@ class Agent:
     run: Path
     budget: Budget = Budget()
     executor: Executor = field(default_factory=Executor)
-    tools: bool = True
+    settings: Settings = field(default_factory=Settings)
     on_turn: Callable[[Trajectory, Turn], None] = lambda trajectory, turn: None
+    warn: Callable[[Trajectory, str], None] = lambda trajectory, message: None
 
-    def solve(self, problem: Problem) -> Trajectory:
-        folder = Folder(self.run, problem.name)
+    def begin(self, problem: Problem, sample: int = 0) -> Trajectory:
+        options = self.executor.options
+        judged = {"device": self.executor.device, "timeout": options.timeout}
+        return Trajectory(
+            created=datetime.now(UTC),
+            problem=Identity(name=problem.name, sha256=problem.sha256),
+            model=self.endpoint.model,
+            sample=sample,
+            settings=self.settings.model_copy(update=judged),
+            rules=options.rules,
+            precision=options.precision,
+            tools=self.settings.tools,
+            system=conversation.system(self.settings, tools=self.settings.tools),
+            prompt=conversation.prompt(self.settings, briefing.describe(problem, options)),
+        )
+
+    def solve(self, problem: Problem, sample: int = 0) -> Trajectory:
+        folder, fresh = Folder(self.run, problem.name, sample), self.begin(problem, sample)
         with folder.held():
-            return _Attempt(self, problem, folder).run()
+            stored = folder.load()
+            if stored and (stored.turns or stored.kept):
+                require_same(stored, fresh, folder.path)
+                return _Attempt(self, problem, folder, stored).run()
+            return _Attempt(self, problem, folder, fresh).run()
 
 
 class _Attempt:
-    def __init__(self, agent: Agent, problem: Problem, folder: Folder) -> None:
-        self._agent, self._folder = agent, folder
+    def __init__(self, agent: Agent, problem: Problem, folder: Folder, told: Trajectory) -> None:
+        self._agent, self._folder, self._trajectory = agent, folder, told
         self._scope = Scope(agent.executor.options, problem)
         self._skipped = 0  # Early turns that no longer fit the model.
-        fresh = Trajectory(
-            created=datetime.now(UTC),
-            problem=Identity(name=problem.name, sha256=problem.sha256),
-            model=agent.endpoint.model,
-            rules=agent.executor.options.rules,
-            precision=agent.executor.options.precision,
-            tools=agent.tools,
-            system=conversation.system(tools=agent.tools),
-            prompt=briefing.describe(problem, agent.executor.options),
-        )
-        self._trajectory = folder.load() or fresh
-        for key in ("problem", "model", "rules", "precision"):
-            if getattr(self._trajectory, key) != getattr(fresh, key):
-                raise UsageError(
-                    f"The trajectory in {folder.path} has another `{key}`. Choose another --output."
-                )
 
     def run(self) -> Trajectory:
         trajectory = self._trajectory
@@ -94,12 +100,22 @@ class _Attempt:
             self._answer(trajectory.turns[-1])
         if trajectory.stop != "done":
             trajectory.stop = None
-        while not trajectory.stop:
-            trajectory.stop = self._agent.budget.spent(trajectory) or self._take_turn()
-        if trajectory.kept is None:  # Else a report would leave the problem out of its count.
-            self._judge(self._scope.request(conversation.last_code(trajectory), self._scope.bound))
-        self._folder.save(trajectory)
+        try:
+            while not trajectory.stop:
+                trajectory.stop = self._agent.budget.spent(trajectory) or self._take_turn()
+        except Refused:
+            self._conclude()
+            raise
+        self._conclude()
         return trajectory
+
+    def _conclude(self) -> None:
+        trajectory = self._trajectory
+        if trajectory.kept is None and (trajectory.turns or trajectory.stop):
+            # Else a report would leave the sample out of its count.
+            request = self._scope.request(conversation.last_code(trajectory), self._scope.bound)
+            self._folder.keep(trajectory, self._judge(request), request.source)
+        self._folder.save(trajectory)
 
     def _take_turn(self) -> Stop | None:
         trajectory, began = self._trajectory, time.monotonic()
@@ -112,6 +128,7 @@ class _Attempt:
                 raise
             return "context"
         turn.seconds.model = turn.seconds.total = time.monotonic() - began
+        turn.unseen = self._skipped
         solved = trajectory.kept is not None and trajectory.kept.ranked
         if not turn.calls:
             if conversation.offers_code(turn, solved=solved):
@@ -130,27 +147,28 @@ class _Attempt:
         trajectory, budget = self._trajectory, self._agent.budget
         deadline = time.monotonic() + (budget.seconds or math.inf) - trajectory.seconds
         left = budget.tokens - trajectory.tokens if budget.tokens else budget.reply_tokens
-        # The prompt already holds what the other tools would tell.
-        schemas = tools.schemas("openai", bound=True)
-        judging = [s for s in schemas if tools.TOOLS[s["function"]["name"]].mode]
         while not self._agent.executor.cancel.is_set():
             try:
                 return self._agent.endpoint.ask(
                     len(trajectory.turns) + 1,
                     conversation.messages(trajectory, self._skipped),
-                    judging if trajectory.tools else [],
+                    conversation.tool_schemas() if trajectory.tools else [],
+                    self._agent.settings,
                     most_tokens=min(left, budget.reply_tokens),
                     deadline=deadline,
                     cancel=self._agent.executor.cancel,
                 )
-            except NoTools:
+            except NoTools as refusal:
                 if trajectory.turns:
                     raise
-                trajectory.tools, trajectory.system = False, conversation.system(tools=False)
+                self._agent.warn(trajectory, f"going on without tools. {refusal}")
+                trajectory.tools = False
+                trajectory.system = conversation.system(self._agent.settings, tools=False)
             except TooLong:
                 if (shown := len(trajectory.turns) - self._skipped) <= 1:
                     raise
                 self._skipped += shown // 2
+                self._agent.warn(trajectory, f"turns left out to fit the context: {self._skipped}.")
         raise Cancelled("The agent was stopped.")
 
     def _answer(self, turn: Turn) -> None:
@@ -160,13 +178,9 @@ class _Attempt:
             began = time.monotonic()
             work = self._prepare(turn, call, position)
             if isinstance(work, Request):
-                verdict = self._judge(work)
-                work, call.verdict = reply.for_verdict(verdict), Outcome.of(verdict)
-                # Of equals, the last.
-                outcomes = [c.verdict for c in reversed(turn.calls) if c.verdict]
-                best = max(outcomes, key=lambda outcome: outcome.merit)
-                turn.status, turn.speedup, turn.ranked = best.status, best.speedup, best.ranked
-            call.reply = work.text
+                self._submit(turn, call, work)
+            else:
+                call.reply = work.text
             turn.seconds.tool += time.monotonic() - began
             turn.seconds.total = turn.seconds.model + turn.seconds.tool
             self._folder.save(self._trajectory)
@@ -182,11 +196,35 @@ class _Attempt:
             cut_off = turn.finish_reason == "length" and call is turn.calls[-1]
             return reply.for_error(UsageError(conversation.CUT_OFF) if cut_off else error)
 
-    def _judge(self, request: Request) -> Verdict:
+    def _submit(self, turn: Turn, call: Call, request: Request) -> None:
         trajectory = self._trajectory
-        named = request.model_copy(update={"name": trajectory.model})
-        verdict = self._agent.executor.evaluate(named)
-        kept = trajectory.kept
-        if verdict.mode == "full" and (not kept or Outcome.of(verdict).merit >= kept.merit):
-            self._folder.keep(trajectory, verdict, request.source)
+        kept, best = trajectory.kept, trajectory.best()
+        # First measurements compete with each other, so that no second one is chosen for its luck.
+        bar = best.verdict if best and kept and best.result.id == kept.id else kept
+
+        def leads(verdict: Verdict) -> bool:
+            return verdict.mode == "full" and (not bar or Outcome.of(verdict).merit >= bar.merit)
+
+        verdict = reported = self._judge(request)
+        if verdict.status == "passed" and leads(verdict):
+            reported = self._judge(request)
+            call.again = Outcome.of(reported)
+            if (reported.ok, reported.ranked) < (verdict.ok, verdict.ranked):
+                verdict = reported  # It holds only now and then, and the model should know.
+        call.verdict, call.reply = Outcome.of(verdict), reply.for_verdict(verdict).text
+        outcomes = [c.verdict for c in reversed(turn.calls) if c.verdict]  # Of equals, the last.
+        top = max(outcomes, key=lambda outcome: outcome.merit)
+        turn.status, turn.speedup, turn.ranked = top.status, top.speedup, top.ranked
+        if leads(verdict):
+            self._folder.keep(trajectory, reported, request.source)
+
+    def _judge(self, request: Request) -> Verdict:
+        model, sample = self._trajectory.model, self._trajectory.sample
+        name = f"{model}/sample_{sample}" if sample else model
+        request = request.model_copy(update={"name": name})
+        try:
+            verdict = self._agent.executor.evaluate(request)
+        except (MissingBackEnd, WorkerError) as fault:
+            verdict = unrunnable.verdict(request, fault)
+        self._folder.record(verdict)
         return verdict

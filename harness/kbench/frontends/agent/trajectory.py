@@ -1,7 +1,8 @@
 """A stored trajectory: all that one model said and was told while it worked on one problem.
 
-<run>/trajectories/<problem>/trajectory.json
-<run>/verdicts/<id>/    its one stored run: the best, or else the last
+<run>/trajectories/<problem>/trajectory.json    sample 0; the others are in sample_<n>/ beside it
+<run>/trajectories/<problem>/turns/<id>.json    each verdict that the trajectory names
+<run>/verdicts/<id>/                            its one stored run: the best, or else the last
 """
 
 from datetime import datetime
@@ -13,7 +14,7 @@ from pydantic import Field
 from kbench.schema.verdict import Identity, Mode, PrecisionName, Record, Rules, Status, Verdict
 from kbench.storage import store
 
-TRAJECTORY = "trajectory.json"
+TRAJECTORIES, TRAJECTORY = "trajectories", "trajectory.json"
 
 Stop = Literal[
     "target",  # A ranked solution reached the speedup that was asked for.
@@ -47,6 +48,7 @@ class Outcome(Record):
     mode: Mode = "full"
     status: Status
     speedup: float | None = None
+    interval: tuple[float, float] | None = None
     ranked: bool = False
 
     @classmethod
@@ -70,8 +72,16 @@ class Call(Record):
     reply: str | None = None
     """What the model was told. Null until the tool has answered."""
     verdict: Outcome | None = None
+    again: Outcome | None = None
+    """A second measurement, of a right submission that was the best so far. The first one chose it,
+    and so leans to the lucky side; this one is reported."""
     extra: dict[str, Any] = Field(default_factory=dict)
     """Fields of the endpoint's own, which it expects back."""
+
+    @property
+    def result(self) -> Outcome:
+        assert self.verdict
+        return self.again or self.verdict
 
 
 class Turn(Record):
@@ -89,10 +99,26 @@ class Turn(Record):
     finish_reason: str | None = None
     """As the endpoint gave it. `length` marks a reply that was cut off."""
     calls: list[Call] = Field(default_factory=list)
+    unseen: int = 0
+    """How many of the first turns were left out of the request, to fit the context."""
     notice: str = ""
     """What the model was told besides the tools' replies."""
     extra: dict[str, Any] = Field(default_factory=dict)
     """Fields of the endpoint's own, such as the model's reasoning, which it expects back."""
+
+
+class Settings(Record):
+    """What shapes a trajectory, besides its problem, model, rules, precision and budgets."""
+
+    system_prompt: str | None = None
+    """In place of kbench's own."""
+    examples: list[str] = Field(default_factory=list)
+    tools: bool = True
+    temperature: float | None = None
+    reasoning_effort: str | None = None
+    extra_body: dict[str, Any] = Field(default_factory=dict)
+    device: Literal["cpu", "cuda"] | None = None
+    timeout: float | None = None
 
 
 class Trajectory(Record):
@@ -100,6 +126,8 @@ class Trajectory(Record):
     created: datetime
     problem: Identity
     model: str
+    sample: int = 0
+    settings: Settings | None = None
     rules: Rules = "kbench"
     precision: PrecisionName = "native"
     tools: bool = True
@@ -108,7 +136,7 @@ class Trajectory(Record):
     prompt: str = ""
     turns: list[Turn] = Field(default_factory=list)
     kept: Outcome | None = None
-    """The run under `verdicts/`: the best, or the last if none was right."""
+    """The run under `verdicts/`: the best, measured again; or the last if none was right."""
     stop: Stop | None = None
     """Why the loop ended. Null if it is running or was interrupted."""
 
@@ -119,6 +147,28 @@ class Trajectory(Record):
     @property
     def tokens(self) -> int:
         return sum(turn.tokens.total for turn in self.turns)
+
+    @property
+    def tools_refused(self) -> bool:
+        return bool(self.settings and self.settings.tools and not self.tools)
+
+    def best(self, turns: int | None = None) -> Call | None:
+        """The best submission of the first `turns`, by first measurements. Of equals, the last."""
+        calls = [call for turn in self.turns[:turns] for call in turn.calls]
+        merits = [(c.verdict.merit, n) for n, c in enumerate(calls) if c.verdict]
+        submitted = [(merit, n) for merit, n in merits if calls[n].result.mode == "full"]
+        return calls[max(submitted)[1]] if submitted else None
+
+    def held_after(self, turns: int) -> Outcome | None:
+        """What would be reported, had the loop ended after so many turns."""
+        if turns >= len(self.turns):
+            return self.kept
+        return best.result if (best := self.best(turns)) else None
+
+
+def find(run: Path) -> list[Path]:
+    """The files of a run's trajectories."""
+    return sorted((run / TRAJECTORIES).rglob(TRAJECTORY))
 
 
 def load(path: Path) -> Trajectory:

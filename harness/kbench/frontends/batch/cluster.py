@@ -26,13 +26,15 @@ _SURVEY_S = 2  # Between looks for nodes that came or went.
 _CONNECT_S = 10
 
 
-class _Judge:
+class _Judge(Executor):
+    tries = 1
+
     def version(self) -> str:
         return kbench.__version__
 
     def judge(self, request: str) -> str | KbenchError:
         try:
-            return kbench.evaluate(Request.model_validate_json(request)).model_dump_json()
+            return self.evaluate(Request.model_validate_json(request)).model_dump_json()
         except KbenchError as error:
             return type(error)(f"On {socket.gethostname()}: {error}")
 

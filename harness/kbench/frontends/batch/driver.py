@@ -51,6 +51,8 @@ def run(
 ) -> Tally:
     """Give each solution one verdict. `again` sets all the folder's verdicts aside first."""
     began, tally = time.monotonic(), Tally(len(found))
+    retries: list[None] = []
+    executor.on_retry = lambda: retries.append(None)
     with folder.owned():
         if again:
             for stored in store.find(folder.verdicts):
@@ -69,7 +71,7 @@ def run(
                 else:
                     store.save(outcome, source, folder.verdicts)
                     tally.statuses[outcome.status] += 1
-                tally.seconds, tally.retries = time.monotonic() - began, executor.retries
+                tally.seconds, tally.retries = time.monotonic() - began, len(retries)
                 watch(tally, outcome)
         except BaseException:
             with contextlib.suppress(KbenchError):  # The first fault is the one to report.
@@ -143,10 +145,10 @@ def _judge(
         return executor.evaluate(request), source
 
     yield from ((item, "") for item in waiting if isinstance(item, Skipped))
-    jobs = by_problem((job for job in waiting if isinstance(job, Job)), lambda j: j.problem.name)
+    jobs = by_problem((job for job in waiting if isinstance(job, Job)), lambda j: j.problem_name)
     for job, result in executor.map(judge, jobs):
         if isinstance(result, KbenchError):
-            yield Skipped(job.name, job.problem.name, result), ""
+            yield Skipped(job.name, job.problem_name, result), ""
         else:
             yield result
 
@@ -157,4 +159,4 @@ def _close(folder: RunFolder, manifest: Manifest) -> None:
 
 
 def _key(item: Job | Skipped) -> tuple[str, str]:
-    return (item.problem.name if isinstance(item, Job) else item.problem, item.name)
+    return (item.problem_name if isinstance(item, Job) else item.problem, item.name)

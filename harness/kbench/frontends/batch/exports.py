@@ -14,7 +14,6 @@ from kbench.storage import store
 
 RESULTS, PASS_AT_K, BASELINE = "eval_results.json", "pass_at_k_results.json", "baseline_times.json"
 EARLIER_RESULTS = "eval_results.before_kbench.json"
-_USUAL_K = (1, 2, 5, 10, 20, 50, 100)
 
 Problems = dict[str, list[Sample]]
 
@@ -41,12 +40,6 @@ def write(run: Run) -> None:
         store.write_atomically(path, json.dumps(content, indent=1) + "\n")
 
 
-def k_values(problems: Problems) -> list[int]:
-    """Those for which every problem has enough samples."""
-    fewest = min((len(samples) for samples in problems.values() if samples), default=0)
-    return sorted({k for k in (*_USUAL_K, fewest) if 0 < k <= fewest})
-
-
 def problem_key(problem: str) -> str:
     found = datasets.numbers(problem)
     return str(found[1]) if found else problem
@@ -60,7 +53,7 @@ def _results(problems: Problems) -> dict[str, list[dict[str, Any]]]:
 
 
 def _pass_at_k(problems: Problems) -> dict[str, Any]:
-    ks, rows = k_values(problems), {}
+    ks, rows = metrics.k_values(map(len, problems.values())), {}
     for problem, samples in problems.items():
         total, correct = len(samples), sum(sample.result.correctness for sample in samples)
         chances = {f"pass@{k}": metrics.pass_at_k(total, correct, k) for k in ks}

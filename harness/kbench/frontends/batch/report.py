@@ -1,41 +1,33 @@
 """The figures of a run."""
 
 from collections import defaultdict
-from collections.abc import Callable
 from pathlib import Path
-from statistics import fmean
 from typing import Literal
 
 from kbench.errors import UsageError
-from kbench.frontends.batch import changes, exports, metrics
+from kbench.frontends.batch import changes, exports, figures, turns
 from kbench.frontends.batch.changes import Comparison
 from kbench.frontends.batch.exports import Problems
-from kbench.frontends.batch.folder import VERDICTS, Listed
+from kbench.frontends.batch.figures import Answer, Countings
+from kbench.frontends.batch.folder import Listed
 from kbench.frontends.batch.samples import PUBLISHED_SIZES, Run, Sample
+from kbench.frontends.batch.turns import Step
 from kbench.schema.verdict import Record, Status
 
 
-class Figures(Record):
-    correct: int
-    """Problems whose sample 0 counts."""
-    fast_p: dict[str, float] | None
-    """By threshold, over sample 0 of every problem. Null if the run was not timed."""
-    geometric_mean: float | None
-    pass_at_k: dict[str, float]
-    """By k, over all samples of the answered problems."""
+class Level(Countings):
+    """Of an agent's run, `ranked` and `all_correct` count the best of each sample's turns."""
 
-
-class Level(Record):
     level: str
     problems: int
     """What `fast_p` divides by."""
     answered: int
     """Problems with a verdict."""
     samples: int
-    ranked: Figures | None
-    """Counting only ranked answers. Null if the run was not timed."""
-    all_correct: Figures
-    """Counting every correct answer, as KernelBench does, even one that is all PyTorch."""
+    first_turn: Step | None
+    """Of an agent's run, as are the next two."""
+    by_turn: list[Step]
+    by_tokens: list[Step]
 
 
 class Failure(Record):
@@ -75,11 +67,8 @@ class Report(Record):
 def build(
     run: Run, *, level: int | None = None, answered_only: bool = False, against: Path | None = None
 ) -> Report:
-    levels = run.by_level()
-    if not run.samples:
-        causes = [*run.damaged.values(), *(listed.fault for listed in run.not_judged)]
-        advice = next(filter(None, causes), "Judge solutions with `kbench eval`.")
-        raise UsageError(f"There is no verdict under {run.folder.path / VERDICTS}. {advice}")
+    run.require_verdicts()
+    levels, told = run.by_level(), turns.load(run.folder.path)
     if level is not None:
         if f"level{level}" not in levels:
             raise UsageError(f"The run has no level {level}. It has: {', '.join(levels)}.")
@@ -91,12 +80,12 @@ def build(
         rules=sorted({sample.rules for sample in chosen}),
         cards=sorted({sample.card for sample in chosen}),
         levels=[
-            _level(name, problems, _divisor(run, name, problems, answered_only))
+            _level(name, problems, _divisor(run, name, problems, answered_only), told)
             for name, problems in levels.items()
         ],
         failures=_failures(chosen),
         not_judged=run.not_judged,
-        warnings=_warnings(run, levels, chosen),
+        warnings=_warnings(run, levels, chosen) + told.warnings,
         comparison=comparison,
         solutions=[_solution(sample) for sample in chosen],
     )
@@ -110,33 +99,23 @@ def _divisor(run: Run, level: str, problems: Problems, answered_only: bool) -> i
     return max(PUBLISHED_SIZES.get(level, 0), len(problems))
 
 
-def _level(name: str, problems: Problems, divisor: int) -> Level:
-    answered = {problem: samples for problem, samples in problems.items() if samples}
-    everything = [sample for samples in answered.values() for sample in samples]
-    timed = all(sample.mode == "full" for sample in everything)
-
-    def figures(counts: Callable[[Sample], bool]) -> Figures:
-        first = [s.speedup for s in everything if s.number == 0 and counts(s)]
-        padded = first + [None] * (divisor - len(first))
-        tallies = [(len(samples), sum(map(counts, samples))) for samples in answered.values()]
-        shares = {str(p): metrics.fast_p(padded, p) for p in metrics.THRESHOLDS}
-        return Figures(
-            correct=len(first),
-            fast_p=shares if timed else None,
-            geometric_mean=metrics.geometric_mean(first) if timed else None,
-            pass_at_k={
-                str(k): fmean(metrics.pass_at_k(n, correct, k) for n, correct in tallies)
-                for k in exports.k_values(answered)
-            },
-        )
-
+def _level(name: str, problems: Problems, divisor: int, told: turns.Turns) -> Level:
+    answered = [samples for samples in problems.values() if samples]
+    answers = [
+        [Answer(s.number, s.result.correctness, s.ranked, s.speedup) for s in samples]
+        for samples in answered
+    ]
+    timed = all(sample.mode == "full" for samples in answered for sample in samples)
+    by_turn, by_tokens = told.steps(problems, divisor)
     return Level(
         level=name,
         problems=divisor,
         answered=len(answered),
-        samples=len(everything),
-        ranked=figures(lambda sample: sample.ranked) if timed else None,
-        all_correct=figures(lambda sample: sample.result.correctness),
+        samples=sum(map(len, answered)),
+        first_turn=by_turn[0] if by_turn else None,
+        by_turn=by_turn,
+        by_tokens=by_tokens,
+        **dict(figures.count(answers, divisor, timed=timed)),
     )
 
 

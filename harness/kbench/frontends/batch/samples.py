@@ -9,10 +9,11 @@ from pathlib import Path
 
 from kbench.errors import UsageError
 from kbench.formats import datasets
+from kbench.frontends import sent
 from kbench.frontends.batch import results
 from kbench.frontends.batch.folder import Listed, Manifest, RunFolder
 from kbench.frontends.batch.results import KernelExecResult
-from kbench.schema.verdict import Mode, Rules, Status, Verdict
+from kbench.schema.verdict import Mode, PrecisionName, Rules, Status, Verdict
 from kbench.storage import store
 
 OTHER = "other"
@@ -37,6 +38,8 @@ class Sample:
     mode: Mode
     rules: Rules
     card: str
+    precision: PrecisionName
+    interval: tuple[float, float] | None
     result: KernelExecResult
     number: int = 0
 
@@ -58,6 +61,12 @@ class Run:
     samples: list[Sample] = field(default_factory=list)
     not_judged: list[Listed] = field(default_factory=list)
     damaged: dict[Path, str] = field(default_factory=dict)
+
+    def require_verdicts(self) -> None:
+        if not self.samples:
+            causes = [*self.damaged.values(), *(listed.fault for listed in self.not_judged)]
+            advice = next(filter(None, causes), "Judge solutions with `kbench eval`.")
+            raise UsageError(f"There is no verdict under {self.folder.verdicts}. {advice}")
 
     def by_level(self) -> dict[str, dict[str, list[Sample]]]:
         """The samples by level and problem, all in order. A problem's list may be empty."""
@@ -131,7 +140,7 @@ def levels_of(problems: Collection[str]) -> dict[str, dict[str, str]]:
 
 def _sample(verdict: Verdict, path: Path) -> Sample:
     return Sample(
-        problem=datasets.canonical(verdict.problem.name) or OTHER,
+        problem=datasets.canonical(sent.own_name(verdict.problem.name)) or OTHER,
         name=verdict.solution.name,
         path=path,
         hashes=(verdict.problem.sha256, verdict.solution.sha256),
@@ -143,5 +152,7 @@ def _sample(verdict: Verdict, path: Path) -> Sample:
         mode=verdict.mode,
         rules=verdict.rules,
         card=verdict.machine.card,
+        precision=verdict.precision.name,
+        interval=verdict.interval,
         result=results.from_verdict(verdict),
     )

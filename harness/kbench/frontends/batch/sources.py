@@ -10,6 +10,7 @@ from pathlib import Path
 from kbench.errors import KbenchError, UsageError
 from kbench.formats import catalog, datasets, files
 from kbench.formats.replies import MAX_READ_BYTES, bounded
+from kbench.frontends import sent
 from kbench.frontends.batch.folder import VERDICTS
 from kbench.schema import text
 from kbench.schema.problem import Problem
@@ -25,6 +26,19 @@ class Job:
     read: Callable[[], str]
     """A file's text is read when it is needed, so that memory does not grow with the batch."""
 
+    @property
+    def problem_name(self) -> str:
+        return sent.own_name(self.problem.name)
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The keys of a JSONL row, where they are not the usual ones."""
+
+    solution: str | None = None
+    problem: str | None = None
+    """It holds a problem's name or its source."""
+
 
 @dataclass(frozen=True)
 class Skipped:
@@ -36,15 +50,19 @@ class Skipped:
     error: KbenchError
 
 
-def find(path: Path, problem: Problem | None = None) -> list[Job | Skipped]:
+def find(
+    path: Path, problem: Problem | None = None, columns: Columns | None = None
+) -> list[Job | Skipped]:
     """`problem`, if given, is the problem of them all."""
     finder = _Finder(problem)
+    if columns and (path.is_dir() or path.suffix.lower() == ".py"):
+        raise UsageError(f"Only a JSONL file has columns, and {path} is none.")
     if path.is_dir():
         found = list(finder.in_folder(path))
     elif not path.exists():
         raise UsageError(f"There is no folder or file {path}.")
     elif path.suffix.lower() in datasets.JSON_SUFFIXES:
-        found = list(finder.in_jsonl(path))
+        found = list(finder.in_jsonl(path, columns or Columns()))
     elif path.suffix.lower() == ".py":
         found = [finder.in_file(path, path.stem)]
     else:
@@ -68,6 +86,7 @@ class _Finder:
         self._problem = problem
         self._known = set(catalog.names())
         self._by_name = functools.cache(catalog.by_name)
+        self._sent = functools.cache(sent.problem)
 
     def in_folder(self, root: Path) -> Iterator[Job | Skipped]:
         unreadable: list[OSError] = []
@@ -96,19 +115,21 @@ class _Finder:
             name = name.removeprefix(f"{placed}/")
         return self._job(text.normalise(name), placed, read)
 
-    def in_jsonl(self, path: Path) -> Iterator[Job | Skipped]:
+    def in_jsonl(self, path: Path, columns: Columns) -> Iterator[Job | Skipped]:
         seen: Counter[str] = Counter()
         for line, row in datasets.json_rows(files.read(path, "solutions")):
             place = text.normalise(f"{path.name}, line {line}")
             try:
                 if isinstance(row, str):
                     raise ValueError(row)
-                problem, sample = _problem_of(row), datasets.whole_number(row, "sample_id")
-                found = self._job(place, problem, functools.partial(str, _source_of(row)))
+                sample = datasets.whole_number(row, "sample_id")
+                read = functools.partial(str, _source_of(row, columns.solution))
+                problem, source = _problem_of(row, columns.problem)
+                found = self._job(place, problem, read, source)
             except ValueError as error:
                 yield Skipped(place, "", UsageError(f"Cannot read this solution: {error}."))
                 continue
-            owner = found.problem.name if isinstance(found, Job) else found.problem
+            owner = found.problem_name if isinstance(found, Job) else found.problem
             label = f"sample_{seen[owner] if sample is None else sample}"
             seen[owner] += 1
             title = text.normalise(str(row.get("name") or "")).strip()[:200]
@@ -116,8 +137,12 @@ class _Finder:
                 found = Job(f"{title}/{label}" if title else label, found.problem, found.read)
             yield found
 
-    def _job(self, name: str, problem: str | None, read: Callable[[], str]) -> Job | Skipped:
+    def _job(
+        self, name: str, problem: str | None, read: Callable[[], str], source: str | None = None
+    ) -> Job | Skipped:
         try:
+            if source is not None and not self._problem:
+                return Job(name, self._sent(problem, source), read)
             found = self._problem or self._by_name(problem or catalog.infer(read()).name)
         except KbenchError as error:
             return Skipped(name, problem if problem and problem in self._known else "", error)
@@ -131,31 +156,52 @@ def _solutions_among(names: list[str]) -> list[str]:
     return numbered + [file for file in python if file.lower() == store.SOURCE] or python
 
 
-def _problem_of(row: datasets.Row) -> str | None:
-    level, number = datasets.whole_number(row, "level"), datasets.whole_number(row, "problem_id")
+def _problem_of(row: datasets.Row, column: str | None) -> tuple[str | None, str | None]:
+    """The problem's name and its source, as far as the row has them."""
+    given = [str(row.get(key) or "") for key in ("problem_source", "problem")]
+    if column:
+        if not (chosen := _text(row, column)).strip():
+            raise ValueError(f"`{column}` is empty")
+        if not sent.is_source(chosen):
+            return datasets.canonical(chosen.strip()), None
+        given.insert(0, chosen)
+    source = next(filter(sent.is_source, given), None)
+    try:
+        level, number = (datasets.whole_number(row, key) for key in ("level", "problem_id"))
+    except ValueError:
+        if source is None:
+            raise
+        level = number = None  # A data set of its own may mean something else by these keys.
     if level is not None and number is not None:
-        return f"level{level}/{number}"
-    if name := str(row.get("problem") or "").strip():
-        return datasets.canonical(name)
-    if number is not None:
+        return f"level{level}/{number}", source
+    if given[-1].strip() and not sent.is_source(given[-1]):
+        return datasets.canonical(given[-1].strip()), source
+    if number is not None and source is None:
         raise ValueError("it has `problem_id` but no `level`")
-    return None
+    return None, source
 
 
-def _source_of(row: datasets.Row) -> str:
-    column = next((column for column in SOURCE_COLUMNS if column in row), None)
+def _source_of(row: datasets.Row, column: str | None) -> str:
+    column = column or next((column for column in SOURCE_COLUMNS if column in row), None)
     if column is None:
-        raise ValueError(f"it has none of the keys {', '.join(SOURCE_COLUMNS)}")
-    if not isinstance(row[column], str | None):
+        usual = ", ".join(SOURCE_COLUMNS)
+        raise ValueError(f"it has none of the keys {usual}. Pass --solution-column")
+    return bounded(text.normalise(_text(row, column)))
+
+
+def _text(row: datasets.Row, column: str) -> str:
+    if (key := column.strip().lower()) not in row:
+        raise ValueError(f"it has no key `{column}`, only {text.normalise(', '.join(row)[:200])}")
+    if not isinstance(row[key], str | None):
         raise ValueError(f"`{column}` is not text")
-    return bounded(text.normalise(row[column] or ""))  # Null is a generation that gave nothing.
+    return row[key] or ""  # Null is a generation that gave nothing.
 
 
 def _distinct(found: list[Job | Skipped]) -> Iterator[Job | Skipped]:
     """A problem and a name identify a solution, so a repeated name gets a count."""
     taken: set[tuple[str, str]] = set()
     for item in found:
-        owner = item.problem.name if isinstance(item, Job) else item.problem
+        owner = item.problem_name if isinstance(item, Job) else item.problem
         name, count = item.name, 1
         while (owner, name) in taken:
             count += 1

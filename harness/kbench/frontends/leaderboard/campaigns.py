@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from kbench.errors import UsageError
 from kbench.frontends.agent import trajectory
-from kbench.frontends.agent.folder import TRAJECTORIES
+from kbench.frontends.agent.trajectory import TRAJECTORIES
 from kbench.frontends.batch import report, samples
 from kbench.frontends.batch.folder import RunFolder
 from kbench.frontends.leaderboard.entries import conditions_of, label

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from kbench.errors import UsageError
 from kbench.formats.replies import MAX_SOURCE_BYTES
+from kbench.frontends import sent
 from kbench.frontends.batch.folder import VERDICTS
 from kbench.frontends.leaderboard.entries import contest_of, entry_of, label
 from kbench.frontends.leaderboard.schema import Contest, Entry
@@ -26,12 +27,12 @@ class Stored:
 
 
 def read_all(runs: Path) -> tuple[list[Stored], list[str]]:
-    """The runs of mode `full`, oldest first, and a line on each file that is damaged."""
+    """The runs of mode `full` on problems of our own, oldest first; and a line on each damaged."""
     found, skipped = [], []
     for folder in store.find(runs):
         try:
             verdict = store.load(folder)
-            if verdict.mode == "full":
+            if verdict.mode == "full" and not verdict.problem.name.startswith(sent.PREFIX):
                 found.append(summarise(verdict, folder, runs))
         except UsageError as error:
             skipped.append(label(str(error), 1000))

@@ -6,9 +6,11 @@ from typing import Literal
 from pydantic import ConfigDict, Field
 
 from kbench import errors
-from kbench.schema.verdict import Baseline, Mode, PrecisionName, Record, Rules, Verdict
+from kbench.schema.verdict import Baseline, Mode, PrecisionName, Record, Rules, Status, Verdict
 
 State = Literal["queued", "running", "done", "failed", "cancelled"]
+MAX_BODY_BYTES = 4 << 20  # The largest source, with room for JSON's escapes.
+MAX_BATCH = 1024
 
 
 class Busy(errors.KbenchError):
@@ -28,6 +30,8 @@ class Submission(Record):
     """Python that defines ModelNew, a fenced block, or a whole chat reply."""
     problem: str | None = Field(default=None, max_length=200)
     """A registered name. By default the server's one problem, or found from the code."""
+    problem_source: str | None = None
+    """A KernelBench problem's Python, if the server accepts problems. `problem` then names it."""
     name: str = Field(default="solution", max_length=200)
     mode: Mode = "full"
     device: Literal["cpu", "cuda"] | None = None
@@ -38,6 +42,12 @@ class Submission(Record):
     baselines: tuple[Baseline, ...] = Field(default=(), max_length=2)
     stock_only: bool = False
     stock_build: bool = False
+
+
+class Batch(Record):
+    model_config = ConfigDict(extra="forbid", defer_build=False)
+
+    submissions: list[Submission] = Field(min_length=1, max_length=MAX_BATCH)
 
 
 class Fault(Record):
@@ -83,6 +93,17 @@ class Job(Record):
         if self.verdict:
             return self.verdict
         raise self.fault.exception() if self.fault else errors.Cancelled("The job was cancelled.")
+
+
+class JobSummary(Record):
+    id: str
+    state: State
+    created: datetime
+    problem: str | None
+    """Null, as is `name`, for a job that failed or was cancelled."""
+    name: str | None
+    status: Status | None
+    speedup: float | None
 
 
 class Health(Record):

@@ -17,19 +17,19 @@ import kbench
 from kbench.errors import KbenchError, MachineError, UsageError
 from kbench.frontends.executor import Executor
 from kbench.frontends.server import mcp_server, rest
-from kbench.frontends.server.api import Busy, Fault
+from kbench.frontends.server.api import MAX_BODY_BYTES, Busy, Fault, Health
 from kbench.frontends.server.guard import Access, Guard
 from kbench.frontends.server.queue import Queue
 from kbench.frontends.server.scope import Scope
 from kbench.schema import text
 
-MAX_BODY_BYTES = 4 << 20  # The largest source, with room for JSON's escapes.
 _GRACE_S = 5
 
 
-def application(scope: Scope, queue: Queue, access: Access) -> FastAPI:
+def application(scope: Scope, queue: Queue, access: Access, answer_within: float | None) -> FastAPI:
     # Stateless, so that MCP clients carry on after a restart.
-    sessions = StreamableHTTPSessionManager(mcp_server.build(scope, queue.judge), stateless=True)
+    tools = mcp_server.build(scope, queue.judge, answer_within)
+    sessions = StreamableHTTPSessionManager(tools, stateless=True)
     app = FastAPI(
         title="kbench",
         version=kbench.__version__,
@@ -54,7 +54,8 @@ def serve(
     runs: Path,
     workers: int | None,
     capacity: int,
-    announce: Callable[[str], None],
+    answer_within: float | None,
+    announce: Callable[[str, Health], None],
 ) -> None:
     """Until SIGINT or SIGTERM. `announce` is given the URL once requests are answered."""
     six = ":" in access.host
@@ -71,14 +72,14 @@ def serve(
         async def startup(self, sockets: list[socket.socket] | None = None) -> None:
             await super().startup(sockets)
             if self.started:
-                announce(url)
+                announce(url, queue.health())
 
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
             queue.leave()  # Else those who wait for a job would hold the server up.
             await super().shutdown(sockets)
             queue.close()
 
-    app = application(scope, queue, access)
+    app = application(scope, queue, access, answer_within)
     config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_GRACE_S)
     Server(config).run([listener])
 

@@ -6,12 +6,13 @@ import secrets
 import sqlite3
 import threading
 import time
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from kbench.errors import MachineError, UsageError
-from kbench.frontends.server.api import Fault, Job
+from kbench.frontends.server.api import Fault, Job, JobSummary, State
 from kbench.schema.request import Request
 from kbench.schema.verdict import Verdict
 
@@ -64,22 +65,38 @@ class Jobs:
             self._db.close()
             self._owner.close()
 
-    def add(self, request: Request, key: str | None) -> str:
-        id, now = secrets.token_hex(16), time.time()
+    def add(self, requests: Sequence[Request], key: str | None) -> list[str]:
+        """All of them or none."""
+        ids, now = [secrets.token_hex(16) for _ in requests], time.time()
+        keys = _keys(key, len(requests)) if key else [None] * len(requests)
+        rows = zip(ids, keys, map(_digest, requests), requests, strict=True)
+        values = [v for *head, request in rows for v in (*head, now, request.model_dump_json())]
+        marks = ", ".join(["(?, ?, ?, ?, ?)"] * len(requests))
         self._run("DELETE FROM jobs WHERE ended < ? AND request IS NULL", now - KEEP_S)
-        self._run(
-            "INSERT INTO jobs (id, key, digest, created, request) VALUES (?, ?, ?, ?, ?)",
-            *(id, key, _digest(request), now, request.model_dump_json()),
-        )
-        return id
+        self._run(f"INSERT INTO jobs (id, key, digest, created, request) VALUES {marks}", *values)
+        return ids
 
-    def with_key(self, key: str, request: Request) -> str | None:
-        """The job that an earlier try of this submission made."""
-        for id, digest in self._run("SELECT id, digest FROM jobs WHERE key = ?", key):
-            if digest != _digest(request):
-                raise UsageError("This Idempotency-Key was used for another submission.")
-            return str(id)
-        return None
+    def with_key(self, key: str, requests: Sequence[Request]) -> list[str]:
+        """The jobs that an earlier try of this submission made."""
+        query = "SELECT id, digest FROM jobs WHERE key = ?"
+        found = [row for one in _keys(key, len(requests) + 1) for row in self._run(query, one)]
+        if found and [digest for _, digest in found] != [*map(_digest, requests)]:
+            raise UsageError("This Idempotency-Key was used for another submission.")
+        return [id for id, _ in found]
+
+    def summaries(self, state: State | None, before: str | None, limit: int) -> list[JobSummary]:
+        """Newest first. On disk every open job is `queued`."""
+        rows = self._run(
+            """SELECT id, state, created,
+                json_extract(coalesce(verdict, request), '$.problem.name'),
+                coalesce(json_extract(verdict, '$.solution.name'), json_extract(request, '$.name')),
+                json_extract(verdict, '$.status'), json_extract(verdict, '$.speedup')
+            FROM jobs WHERE state = coalesce(?, state)
+                AND rowid < coalesce((SELECT rowid FROM jobs WHERE id = ?), 1 << 62)
+            ORDER BY rowid DESC LIMIT ?""",
+            *(state, before, limit),
+        )
+        return [JobSummary(**dict(zip(JobSummary.model_fields, row, strict=True))) for row in rows]
 
     def get(self, id: str) -> Job | None:
         query = "SELECT state, created, verdict, fault FROM jobs WHERE id = ?"
@@ -140,6 +157,11 @@ class Jobs:
                 return self._db.execute(statement, values).fetchall()
         except sqlite3.Error as error:
             raise MachineError(f"Cannot use the jobs in {self._path}: {error}.") from None
+
+
+def _keys(key: str, count: int) -> Sequence[str | None]:
+    """One for each job of a batch. No header holds a line break."""
+    return [key, *(f"{key}\n{place}" for place in range(1, count))]
 
 
 def _digest(request: Request) -> str:

@@ -17,7 +17,7 @@ from mcp.server.stdio import stdio_server
 import kbench
 from kbench.errors import KbenchError
 from kbench.frontends.executor import Executor
-from kbench.frontends.server import reply, tools
+from kbench.frontends.server import reply, tickets, tools
 from kbench.frontends.server.reply import Reply
 from kbench.frontends.server.scope import Scope
 from kbench.schema.request import Request
@@ -37,11 +37,18 @@ async def call(scope: Scope, judge: Judge, name: str, arguments: object) -> Repl
     return work if isinstance(work, Reply) else reply.for_verdict(await judge(work))
 
 
-def build(scope: Scope, judge: Judge) -> Server[Any]:
+def build(scope: Scope, judge: Judge, answer_within: float | None) -> Server[Any]:
     """The low-level server, because the schemas are ours: flat, closed, and shared with agents."""
+    desk = tickets.Tickets(answer_within) if answer_within else None
+
+    async def answer_to(name: str, arguments: dict[str, Any]) -> Reply:
+        if desk and name == tickets.TOOL["name"]:
+            return await desk.redeem(arguments.get("ticket"))
+        work = call(scope, judge, name, arguments)
+        return await (desk.start(work) if desk else work)
 
     async def list_tools(context: object, params: object) -> types.ListToolsResult:
-        schemas = tools.schemas("mcp", bound=scope.bound is not None)
+        schemas = tools.schemas("mcp", bound=scope.bound is not None) + [tickets.TOOL] * bool(desk)
         return types.ListToolsResult(tools=[types.Tool.model_validate(s) for s in schemas])
 
     async def call_tool(
@@ -49,7 +56,7 @@ def build(scope: Scope, judge: Judge) -> Server[Any]:
     ) -> types.CallToolResult:
         async with _heartbeat(context):
             try:
-                answer = await call(scope, judge, params.name, params.arguments or {})
+                answer = await answer_to(params.name, params.arguments or {})
             except KbenchError as error:
                 answer = reply.for_error(error)
         return types.CallToolResult(
@@ -67,7 +74,9 @@ def build(scope: Scope, judge: Judge) -> Server[Any]:
     )
 
 
-def serve_stdio(scope: Scope, runs: Path, warn: Callable[[str], None]) -> None:
+def serve_stdio(
+    scope: Scope, runs: Path, answer_within: float | None, warn: Callable[[str], None]
+) -> None:
     """Until the client closes stdin."""
 
     def judge_and_store(request: Request, cancel: threading.Event) -> Verdict:
@@ -87,7 +96,7 @@ def serve_stdio(scope: Scope, runs: Path, warn: Callable[[str], None]) -> None:
             cancel.set()
 
     async def serve() -> None:
-        server = build(scope, judge)
+        server = build(scope, judge, answer_within)
         async with stdio_server() as (incoming, outgoing):
             await server.run(incoming, outgoing, server.create_initialization_options())
 

@@ -5,7 +5,10 @@ takes up every open job, so each gets one verdict, however often it was started.
 """
 
 import logging
+import math
 import threading
+import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from queue import SimpleQueue
@@ -15,9 +18,10 @@ from anyio import to_thread
 
 import kbench
 from kbench.errors import Cancelled, HarnessError, KbenchError
-from kbench.frontends.executor import Executor, as_fault
-from kbench.frontends.server.api import Busy, Fault, Health, Job
+from kbench.frontends.executor import Executor, as_fault, by_problem
+from kbench.frontends.server.api import Busy, Fault, Health, Job, JobSummary, State
 from kbench.frontends.server.jobs import Jobs
+from kbench.frontends.server.metrics import Metrics
 from kbench.schema.request import Request
 from kbench.schema.verdict import Verdict
 from kbench.storage import store
@@ -25,6 +29,7 @@ from kbench.storage import store
 JOBS = "jobs.sqlite"
 MAX_STARTS = 5  # A job that takes the server down with it must not do so for ever.
 _POLL_S = 0.02
+_ROOM_POLL_S = 0.1
 _DISK_RETRY_S = 1
 _log = logging.getLogger(__name__)
 
@@ -32,6 +37,7 @@ _log = logging.getLogger(__name__)
 @dataclass
 class _Open:
     cancel: threading.Event = field(default_factory=threading.Event)
+    since: float = field(default_factory=time.monotonic)
     stage: str | None = None
     """None while the job is queued."""
 
@@ -45,6 +51,8 @@ class Queue:
         self._waiting: SimpleQueue[str | None] = SimpleQueue()
         self._admission, self._leaving = threading.Lock(), threading.Event()
         self._dispatcher = threading.Thread(target=self._dispatch, daemon=True)
+        self.metrics = Metrics(self.health)
+        executor.on_retry = self.metrics.retries.inc
         for id in self._jobs.unstored_ids():
             self._store(id)
         for id in self._jobs.open_ids():
@@ -76,15 +84,29 @@ class Queue:
             device=self._device,
         )
 
-    def submit(self, request: Request, key: str | None = None) -> str:
-        with self._admission:
-            if key and (id := self._jobs.with_key(key, request)):
-                return id
-            if len(self._open) >= self._capacity:
+    async def submit(
+        self, requests: Sequence[Request], key: str | None = None, seconds: float = 0
+    ) -> list[str]:
+        """The jobs' ids. Waits up to `seconds` for room."""
+        deadline = time.monotonic() + seconds
+        while not (ids := await to_thread.run_sync(self._admit, requests, key)):
+            with anyio.move_on_after(deadline - time.monotonic()):
+                while len(self._open) >= self._capacity and not self._leaving.is_set():
+                    await anyio.sleep(_ROOM_POLL_S)
+            if time.monotonic() >= deadline or self._leaving.is_set():
+                self.metrics.turned_away.inc()
                 raise Busy(f"The queue is full, at {self._capacity} jobs. Try again shortly.")
-            id = self._jobs.add(request, key)
-            self._enqueue(id)
-        return id
+        return ids
+
+    def summaries(self, state: State | None, before: str | None, limit: int) -> list[JobSummary]:
+        is_open = state in ("queued", "running")
+        found = self._jobs.summaries(
+            "queued" if is_open else state, before, -1 if is_open else limit
+        )
+        for job in found:
+            if job.state == "queued" and (live := self._open.get(job.id)) and live.stage:
+                job.state = "running"
+        return [job for job in found if state in (None, job.state)][:limit]
 
     def cancel(self, id: str) -> None:
         """A job that has ended stays as it is."""
@@ -104,15 +126,27 @@ class Queue:
 
     async def judge(self, request: Request) -> Verdict:
         """For a caller who gets no job id. So if it stops waiting, the job is cancelled."""
-        id = await to_thread.run_sync(self.submit, request)
+        (id,) = await self.submit([request], seconds=math.inf)
         try:
-            job = await self.wait(id, float("inf"))
+            job = await self.wait(id, math.inf)
         finally:
             with anyio.CancelScope(shield=True):
                 await to_thread.run_sync(self.cancel, id)
         if job is None or job.open:
             raise Busy("The server is stopping. Try again when it is back.")
         return job.result()
+
+    def _admit(self, requests: Sequence[Request], key: str | None) -> list[str]:
+        """None if the queue is full. A batch may overfill it, or single jobs would starve it."""
+        with self._admission:
+            if key and (ids := self._jobs.with_key(key, requests)):
+                return ids
+            if len(self._open) >= self._capacity:
+                return []
+            ids = self._jobs.add(requests, key)
+            for place in by_problem(range(len(ids)), lambda n: requests[n].problem.sha256):
+                self._enqueue(ids[place])
+        return ids
 
     def _enqueue(self, id: str) -> None:
         self._open[id] = _Open()
@@ -127,9 +161,11 @@ class Queue:
         if self._leaving.is_set() or not (job := self._open.get(id)):
             return
         job.stage = "start"
+        self.metrics.waited.observe(time.monotonic() - job.since)
         outcome: Verdict | Fault
         try:
-            outcome = self._evaluate(id, job)
+            with self.metrics.judged.time():
+                outcome = self._evaluate(id, job)
         except Cancelled:
             return
         except Exception as error:  # Whatever went wrong, the job must end.
@@ -142,6 +178,7 @@ class Queue:
                 _log.error("%s", error)
                 if self._leaving.wait(_DISK_RETRY_S):
                     return
+        self.metrics.count(outcome)
         self._store(id)
         self._open.pop(id, None)
 

@@ -1,6 +1,7 @@
 """`evaluate` on another machine, through its `kbench serve`."""
 
 import contextlib
+import json
 import os
 import random
 import re
@@ -13,9 +14,11 @@ import httpx
 from pydantic import BaseModel, ValidationError
 
 from kbench.client import Progress
-from kbench.errors import MachineError, UsageError
+from kbench.errors import Cancelled, MachineError, UsageError
+from kbench.formats.replies import MAX_SOURCE_BYTES
+from kbench.frontends import sent
 from kbench.frontends.executor import Executor
-from kbench.frontends.server.api import Busy, Fault, Health, Job, Submission
+from kbench.frontends.server.api import MAX_BODY_BYTES, Busy, Fault, Health, Job, Submission
 from kbench.schema import text
 from kbench.schema.problem import describe
 from kbench.schema.request import Options, Request
@@ -25,6 +28,7 @@ _POLL_S = 2
 _RETRY_S = 0.5
 _OUTAGE_S = 120  # How long a server that has been reached may be away: enough for a restart.
 _GATEWAY = (502, 503, 504)  # A proxy in front of a server that is away.
+_reached: set[str] = set()  # A call that starts during a restart waits as a running one does.
 
 Body = TypeVar("Body", bound=BaseModel)
 
@@ -34,7 +38,7 @@ def evaluate(url: str, *, progress: Progress | None = None, **fields: Any) -> Ve
 
     Waits while the queue is full, and through a restart. An interrupt cancels the job.
     """
-    with contextlib.closing(_Server(url)) as server:
+    with contextlib.closing(Server(url)) as server:
         return server.judge(fields, progress)
 
 
@@ -45,7 +49,7 @@ class RemoteExecutor(Executor):
     def __init__(self, url: str, options: Options, jobs: int | None = None) -> None:
         if not options.sandbox:
             raise UsageError("--no-sandbox cannot be used with --server.")
-        self._server = _Server(url)
+        self._server = Server(url)
         health = self._server.ask(Health, "GET", "/health")
         self.device = health.device if options.device == "auto" else options.device
         super().__init__(options, jobs or 2 * health.workers)  # So that no worker waits for us.
@@ -58,10 +62,21 @@ class RemoteExecutor(Executor):
         fields = options.model_dump(include={"mode", "precision", "rules"})
         fields |= options.model_dump(exclude_defaults=True)
         fields |= {"kernel_code": request.source, "name": request.name, "problem": problem.name}
-        verdict = self._server.judge(fields, progress)
-        if verdict.problem.sha256 != problem.sha256:
-            raise UsageError(f"The server has another version of the problem {problem.name}.")
-        return verdict
+        obstacle = ""
+        if not problem.name.startswith(sent.PREFIX):
+            try:
+                verdict = self._server.judge(fields, progress)
+                if verdict.problem.sha256 == problem.sha256:
+                    return verdict
+                obstacle = f"The server has another version of the problem {problem.name}. "
+            except UsageError as error:
+                obstacle = f"{error} "
+            if sent.problem(problem.name, problem.source).sha256 != problem.sha256:
+                raise UsageError(obstacle.strip())  # There is more to it than its source.
+        try:
+            return self._server.judge(fields | {"problem_source": problem.source}, progress)
+        except UsageError as error:
+            raise UsageError(f"{obstacle.replace(f'{error} ', '')}{error}") from None
 
 
 def _connect(url: str) -> httpx.Client:
@@ -77,9 +92,10 @@ def _connect(url: str) -> httpx.Client:
     raise UsageError(f"{url!r} is not a server's URL, such as http://127.0.0.1:8765.")
 
 
-class _Server:
-    def __init__(self, url: str) -> None:
-        self._http, self._reached = _connect(url), False
+class Server:
+    def __init__(self, url: str, patience: float = 0) -> None:
+        """`patience` is the seconds to wait for a server that this process has never reached."""
+        self._http, self._patience = _connect(url), patience
         self._name = self._http.base_url.netloc.decode()
         self._open: set[str] = set()
 
@@ -94,6 +110,8 @@ class _Server:
             body = Submission(**fields).model_dump(mode="json", exclude_defaults=True)
         except ValidationError as error:
             raise UsageError(f"Bad option for a server: {describe(error)}.") from None
+        if len(json.dumps(body, ensure_ascii=False).encode(errors="replace")) > MAX_BODY_BYTES:
+            body["kernel_code"] = "#" * (MAX_SOURCE_BYTES + 1)  # For the verdict "too large".
         key = {"Idempotency-Key": secrets.token_hex(16)}  # So that a retry makes no second job.
         job = self.ask(Job, "POST", "/v1/jobs", json=body, headers=key)
         self._open.add(job.id)
@@ -109,15 +127,17 @@ class _Server:
 
     def ask(self, kind: type[Body], method: str, path: str, **parts: Any) -> Body:
         answered = time.monotonic()
-        while True:
+        while not self._http.is_closed:
             try:
                 response = self._http.request(method, path, **parts)
             except httpx.HTTPError as error:
                 # Any other failure may have come after the server took the request.
-                self._reached |= not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
+                if not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout):
+                    _reached.add(self._name)
                 trouble = str(error) or type(error).__name__
             else:
-                self._reached, trouble = True, f"HTTP {response.status_code}"
+                _reached.add(self._name)
+                trouble = f"HTTP {response.status_code}"
                 if response.status_code == 429:
                     asked = response.headers.get("Retry-After", "")
                     delay = int(asked) if asked.isdecimal() else Busy.retry_after_s
@@ -126,9 +146,11 @@ class _Server:
                     continue
                 if response.status_code not in _GATEWAY:
                     return self._read(kind, response)
-            if not self._reached or time.monotonic() - answered > _OUTAGE_S:
+            patience = _OUTAGE_S if self._name in _reached else self._patience
+            if time.monotonic() - answered >= patience:
                 raise MachineError(f"Cannot reach a kbench server at {self._name}: {trouble}.")
             time.sleep(_RETRY_S)
+        raise Cancelled("The evaluation was cancelled.")
 
     def _read(self, kind: type[Body], response: httpx.Response) -> Body:
         try:

@@ -1,10 +1,12 @@
-"""What the operator lets callers judge. Callers name registered problems: no path, no source."""
+"""What the operator lets callers judge: problems by name, perhaps by source, never by path."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
-from kbench.errors import KbenchError, UsageError
+from kbench.errors import KbenchError, ProblemError, UsageError
 from kbench.formats import catalog
+from kbench.frontends import sent
+from kbench.frontends.server.api import Submission
 from kbench.schema.problem import Problem
 from kbench.schema.request import Options, Request, checked
 
@@ -14,11 +16,16 @@ class Scope:
     options: Options = field(default_factory=Options)
     bound: Problem | None = None
     """The only problem, if there is just one."""
+    accept_problems: bool = False
+    """Whether a submission may bring its problem's source."""
 
     @classmethod
-    def of(cls, problem: str | None, **options: Any) -> "Scope":
+    def of(cls, problem: str | None, *, accept_problems: bool = False, **options: Any) -> "Scope":
         """From the operator's own words, in which a problem may be a path."""
-        return cls(checked(Options, **options), None if problem is None else catalog.load(problem))
+        if problem is not None and accept_problems:
+            raise UsageError("Pass --problem or --accept-problems, not both.")
+        bound = None if problem is None else catalog.load(problem)
+        return cls(checked(Options, **options), bound, accept_problems)
 
     def problem(self, name: str | None) -> Problem:
         if self.bound and name not in (None, self.bound.name):
@@ -39,6 +46,21 @@ class Scope:
             except KbenchError:
                 found[name] = "This problem is faulty."
         return found
+
+    def submitted(self, submission: Submission) -> Request:
+        name, source = submission.problem, submission.problem_source
+        if source is None:
+            problem = self.problem(name) if self.bound or name is not None else None
+        elif not self.accept_problems:
+            raise UsageError("The server takes a problem's source only with --accept-problems.")
+        else:
+            try:
+                problem = sent.problem(name, source)
+            except ProblemError as error:  # The caller's mistake, unlike a faulty problem of ours.
+                raise UsageError(str(error)) from None
+        given = {"kernel_code", "problem", "problem_source"}
+        choices = submission.model_dump(exclude=given, exclude_none=True)
+        return self.request(submission.kernel_code, problem, **choices)
 
     def request(self, source: str, problem: Problem | None, **choices: Any) -> Request:
         """`choices` are the caller's name and options. Without `problem`, the source tells it."""

@@ -31,6 +31,12 @@ def evaluate_all(
     ],
     dataset: shared.DatasetOption = None,
     problem: shared.ProblemOption = None,
+    problem_column: Annotated[
+        str | None, Option(metavar="KEY", help="The rows' key for a problem's name or source.")
+    ] = None,
+    solution_column: Annotated[
+        str | None, Option(metavar="KEY", help="The rows' key for a solution.")
+    ] = None,
     out: Annotated[
         Path | None, Option("--out", "-o", help="By default the run folder itself, or RUNS/NAME.")
     ] = None,
@@ -74,7 +80,11 @@ def evaluate_all(
         stock_build=stock_build,
         sandbox=sandbox,
     )
-    found = sources.find(source, catalog.load(problem) if problem else None)
+    if problem and problem_column:
+        raise UsageError("Pass --problem or --problem-column, not both.")
+    named = solution_column or problem_column
+    columns = sources.Columns(solution_column, problem_column) if named else None
+    found = sources.find(source, catalog.load(problem) if problem else None, columns)
     folder = RunFolder(out or sources.run_folder_for(source, runs))
     try:
         with (

@@ -11,6 +11,10 @@ from kbench.frontends.cli import options as shared
 BoundOption = Annotated[
     str | None, Option("--problem", "-p", metavar="NAME|PATH", help="Serve this problem alone.")
 ]
+AnswerOption = Annotated[
+    float | None,
+    Option(min=0.1, metavar="S", help="Answer a longer MCP call with a ticket for get_verdict."),
+]
 
 
 def register(app: Typer) -> None:
@@ -27,15 +31,30 @@ def mcp(
     sandbox: shared.SandboxOption = True,
     dataset: shared.DatasetOption = None,
     runs: shared.RunsOption = Path("runs"),
+    answer_within: AnswerOption = None,
+    print_config: Annotated[
+        bool, Option("--print-config", help="Print a client's configuration for these options.")
+    ] = False,
 ) -> None:
     """Serve submit_kernel and the other tools to an MCP client, over stdio."""
-    from kbench.frontends.server import mcp_server
+    from kbench.frontends.server import mcp_config, mcp_server
     from kbench.frontends.server.scope import Scope
 
     scope = Scope.of(
         problem, device=device, timeout=timeout, precision=precision, rules=rules, sandbox=sandbox
     )
-    mcp_server.serve_stdio(scope, runs, lambda fault: print(f"kbench: {fault}", file=sys.stderr))
+    if not print_config:
+        mcp_server.serve_stdio(
+            scope, runs, answer_within, lambda fault: print(f"kbench: {fault}", file=sys.stderr)
+        )
+        return
+    chosen = {"device", "timeout", "precision", "rules"}
+    flags = scope.options.model_dump(include=chosen, exclude_defaults=True)
+    if problem:
+        flags["problem"] = os.path.abspath(problem) if os.path.exists(problem) else problem
+    flags |= {"runs": runs.absolute(), "answer-within": answer_within or mcp_config.ANSWER_WITHIN_S}
+    words = [f"--{flag}={value}" for flag, value in flags.items()]
+    print(json.dumps(mcp_config.entry(words + ["--no-sandbox"] * (not sandbox)), indent=2))
 
 
 def serve(
@@ -51,6 +70,10 @@ def serve(
         int | None, Option(min=1, help="Jobs in work at once. By default, 12 for each GPU.")
     ] = None,
     queue: Annotated[int, Option(min=1, help="The most jobs that are queued or running.")] = 256,
+    accept_problems: Annotated[
+        bool, Option("--accept-problems", help="Let a submission bring its problem's source.")
+    ] = False,
+    answer_within: AnswerOption = None,
     device: shared.DeviceOption = "auto",
     timeout: shared.TimeoutOption = 120,
     precision: shared.PrecisionOption = "native",
@@ -61,20 +84,35 @@ def serve(
 ) -> None:
     """Serve the judge over HTTP, as REST and as MCP."""
     from kbench.frontends.server import http_server
+    from kbench.frontends.server.api import Health
     from kbench.frontends.server.guard import Access
     from kbench.frontends.server.scope import Scope
 
     # Taken out of the environment, whose KBENCH_ variables are passed to problems.
     access = Access(host, os.environ.pop("KBENCH_TOKEN", "") or None, tuple(allow_host or ()))
     scope = Scope.of(
-        problem, device=device, timeout=timeout, precision=precision, rules=rules, sandbox=sandbox
+        problem,
+        accept_problems=accept_problems,
+        device=device,
+        timeout=timeout,
+        precision=precision,
+        rules=rules,
+        sandbox=sandbox,
     )
 
-    def announce(url: str) -> None:
-        print(f"Serving on {url} (MCP at /mcp, OpenAPI at /openapi.json)", flush=True)
+    def announce(url: str, health: Health) -> None:
+        where = f"judging {health.workers} at once on {health.device}"
+        print(f"Serving on {url} (MCP at /mcp, OpenAPI at /openapi.json), {where}", flush=True)
 
     http_server.serve(
-        scope, access, port=port, runs=runs, workers=workers, capacity=queue, announce=announce
+        scope,
+        access,
+        port=port,
+        runs=runs,
+        workers=workers,
+        capacity=queue,
+        answer_within=answer_within,
+        announce=announce,
     )
 
 

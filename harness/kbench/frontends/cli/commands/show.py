@@ -81,14 +81,13 @@ def _find_run(what: str | None, runs: Path) -> Path | None:
 
 
 def _find_trajectories(path: Path) -> list[Path]:
-    from kbench.frontends.agent.folder import TRAJECTORIES
-    from kbench.frontends.agent.trajectory import TRAJECTORY
+    from kbench.frontends.agent.trajectory import TRAJECTORY, find
 
     if path.name == TRAJECTORY:
         return [path]
     if os.path.isfile(path / TRAJECTORY):
         return [path / TRAJECTORY]
-    return sorted((path / TRAJECTORIES).rglob(TRAJECTORY)) if os.path.isdir(path) else []
+    return find(path) if os.path.isdir(path) else []
 
 
 def _show_trajectories(files: list[Path], as_json: bool, log: bool) -> None:
@@ -108,7 +107,8 @@ def _show_trajectories(files: list[Path], as_json: bool, log: bool) -> None:
         else:
             kept = result(trajectory.kept) if trajectory.kept else "nothing judged"
             ending = f": {kept} (stop: {trajectory.stop or 'not yet'})"
-            title = view.plain(f"{trajectory.model} on {trajectory.problem.name}", "bold")
+            sample = f", sample {trajectory.sample}" * bool(trajectory.sample)
+            title = view.plain(f"{trajectory.model} on {trajectory.problem.name}{sample}", "bold")
             console.print(title + view.plain(ending), _turns(trajectory), "")
 
 

@@ -1,0 +1,53 @@
+"""Trajectories as rows of chat, in the form that `datasets` and TRL load.
+
+A column holds one type and no null, since a reader takes the types from the first rows.
+"""
+
+import json
+from typing import Any
+
+from kbench.frontends.agent import conversation
+from kbench.frontends.agent.trajectory import Trajectory, Turn
+from kbench.training import reward
+
+_REASONING = ("reasoning_content", "reasoning")
+
+
+def row(trajectory: Trajectory) -> dict[str, Any]:
+    kept = trajectory.kept
+    return {
+        "schema_version": 1,
+        "problem": trajectory.problem.name,
+        "problem_sha256": trajectory.problem.sha256,
+        "model": trajectory.model,
+        "sample": trajectory.sample,
+        "messages": [*map(_portable, conversation.messages(trajectory))],
+        "tools": conversation.tool_schemas() if trajectory.tools else [],
+        "turn_rewards": [*map(_reward, trajectory.turns)],
+        "turn_statuses": [turn.status or "" for turn in trajectory.turns],
+        "reward": reward(kept) if kept else 0.0,
+        "speedup": float(kept.speedup or 0) if kept else 0.0,
+        "stop": trajectory.stop or "",
+    }
+
+
+def _reward(turn: Turn) -> float:
+    return max((reward(call.verdict) for call in turn.calls if call.verdict), default=0.0)
+
+
+def _portable(message: dict[str, Any]) -> dict[str, Any]:
+    """As chat templates want it: arguments as an object, and none of an endpoint's own fields."""
+    found = {key: v for key, v in message.items() if key in ("role", "content", "tool_call_id")}
+    thoughts = (message.get(key) for key in _REASONING)
+    if thought := next((t for t in thoughts if t and isinstance(t, str)), None):
+        found["reasoning_content"] = thought
+    if calls := message.get("tool_calls"):
+        found["tool_calls"] = [*map(_call, calls)]
+    return found
+
+
+def _call(call: dict[str, Any]) -> dict[str, Any]:
+    given = json.loads(call["function"]["arguments"]).items()
+    arguments = {key: v if isinstance(v, str) else json.dumps(v) for key, v in given}
+    function = {"name": call["function"]["name"], "arguments": arguments}
+    return {"id": call["id"], "type": "function", "function": function}

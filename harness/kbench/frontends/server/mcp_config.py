@@ -1,0 +1,33 @@
+"""The entry for an MCP client's configuration.
+
+A client starts its server in some other folder, with few environment variables, and may give up on
+a call after 60 s. So the entry spells out all that this shell and this folder supply.
+"""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from kbench.formats import datasets
+from kbench.storage.paths import INHERITED, cache_dir
+
+ANSWER_WITHIN_S = 45
+_VARIABLES = (*INHERITED, "CUDA_VISIBLE_DEVICES", "HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE")
+
+
+def entry(arguments: list[str]) -> dict[str, Any]:
+    env = {k: v for k, v in os.environ.items() if k in _VARIABLES or k.startswith("KBENCH_")}
+    env.pop("KBENCH_TOKEN", None)  # Configuration files get shared.
+    env["KBENCH_CACHE"] = str(cache_dir())
+    named = [path for path in env.pop(datasets.VARIABLE, "").split(os.pathsep) if path]
+    here = Path("problems")
+    places = ["problems"] * any([*here.glob("[!_]*.py"), *here.glob("*/model.py")])
+    places += named or ["KernelBench"] * bool(datasets.entries())
+    if places:
+        env[datasets.VARIABLE] = os.pathsep.join(
+            str(Path(p).expanduser().absolute()) for p in places
+        )
+    # -P: no file in the client's folder may stand in for a module.
+    server = {"command": sys.executable, "args": ["-P", "-m", "kbench", "mcp", *arguments]}
+    return {"mcpServers": {"kbench": server | {"env": env}}}
