@@ -1,20 +1,18 @@
 """`evaluate`: hand a request to a judge, and wait for its verdict. Every front end calls this."""
 
-import os
 import threading
 from collections.abc import Callable
 
 from kbench import errors
-from kbench.client import launcher
+from kbench.client import access, launcher
+from kbench.protocol import session
+from kbench.protocol.channel import Channel, Closed, Kind, Message
 from kbench.schema.problem import Problem
 from kbench.schema.request import Options, Request
 from kbench.schema.verdict import Verdict
-from kbench.wire import Channel, Closed, Message
 
 Progress = Callable[[str, str], None]
 _POLL_S = 0.1
-# Variables with which a problem finds its data. They reach the judge, and never a runner.
-_FOR_PROBLEMS = ("KBENCH_", "HF_", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "SSL_CERT_")
 
 
 def evaluate(
@@ -25,40 +23,46 @@ def evaluate(
     `progress` is called with each stage and a detail. Setting `cancel` ends the evaluation and
     raises `Cancelled`. Any other fault that is not the solution's raises a `KbenchError` too.
     """
-    return Verdict.model_validate(_ask(request, False, progress, cancel)["verdict"])
+    return _ask(request, session.Judged, progress, cancel).verdict
 
 
 def audit(problem: Problem, options: Options) -> list[str]:
     """What the problem cannot tell apart."""
     request = Request(source="", problem=problem, options=options)
-    return list(_ask(request, True, None, None)["findings"])
+    return _ask(request, session.Audited, None, None).findings
 
 
 def _ask(
-    request: Request, audit: bool, progress: Progress | None, cancel: threading.Event | None
-) -> Message:
-    public = request.model_dump(mode="json", exclude={"options": {"seed"}})
-    environment = {k: v for k, v in os.environ.items() if k.upper().startswith(_FOR_PROBLEMS)}
+    request: Request, kind: type[Kind], progress: Progress | None, cancel: threading.Event | None
+) -> Kind:
+    options = request.options
+    hello = session.Hello(
+        device=options.device,
+        card=options.card,
+        compile_only=options.mode == "compile",
+        problem=request.problem.sha256,
+    )
+    submit = session.Submit(
+        request=request, access=access.grant(request.problem), audit_only=kind is session.Audited
+    )
     for last_try in (False, True):
-        connection, log = launcher.connect(warm=request.options.warm)
+        connection, log = launcher.connect(warm=options.warm)
         channel, accepted = Channel(connection), False
         try:
             if progress:
                 progress("start", "")
-            channel.send({"request": public, "audit": audit})
-            while True:
-                message = _next(channel, cancel)
-                if "error" in message:
-                    raise getattr(errors, message["error"])(message["message"])
-                if "forked" in message:
+            channel.post(hello)
+            while not isinstance(message := _next(channel, kind, cancel), kind):
+                if isinstance(message, session.Fault):
+                    raise message.error()
+                if isinstance(message, session.Accepted):  # Only the judge may read the request.
                     accepted = True
-                    channel.send({"seed": request.options.seed, "environment": environment})
-                elif "stage" not in message:
-                    return message
-                elif progress:
-                    progress(message["stage"], message["detail"])
+                    channel.post(submit)
+                elif progress and isinstance(message, session.Progress):
+                    progress(message.stage, message.detail)
+            return message
         except Closed:
-            if accepted or last_try:  # Else the server was just leaving.
+            if accepted or last_try:  # Else the daemon was just leaving.
                 break
         finally:
             channel.close()
@@ -69,10 +73,10 @@ def _ask(
     )
 
 
-def _next(channel: Channel, cancel: threading.Event | None) -> Message:
+def _next(channel: Channel, kind: type[Message], cancel: threading.Event | None) -> Message:
     while cancel is not None:
         if cancel.is_set():
             raise errors.Cancelled("The evaluation was cancelled.")
         if channel.ready(_POLL_S):
             break
-    return channel.receive()
+    return channel.expect(kind, session.Accepted, session.Progress, session.Fault)

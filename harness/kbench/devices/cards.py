@@ -1,6 +1,7 @@
-"""The machine's GPUs, and the lock that gives one evaluation a card to itself. No torch here."""
+"""The machine's GPUs and processor cores. No torch here."""
 
-import fcntl
+import contextlib
+import math
 import functools
 import json
 import os
@@ -14,8 +15,9 @@ from pathlib import Path
 from typing import Literal
 
 from kbench.errors import MachineError
+from kbench.storage.paths import python_command
 
-_POLL_S = 0.01
+_NO_DEVICE = "CUDA_ERROR_NO_DEVICE"
 
 
 @dataclass(frozen=True)
@@ -32,17 +34,43 @@ class Card:
 @functools.cache
 def gpus() -> list[Card]:
     """The visible GPUs. Another process asks, because one that has used CUDA cannot fork."""
-    if not any(Path("/dev").glob("nvidia*")) and not Path("/dev/dxg").exists():
+    if not nodes():
         return []
-    script = Path(__file__).parents[1] / "device" / "driver.py"
-    done = subprocess.run([sys.executable, "-I", script], capture_output=True, check=False)
+    command = python_command("kbench.devices.cuda.driver:print_cards")
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode and _NO_DEVICE not in done.stderr:
+        cause = done.stderr.strip().rpartition("\n")[2]
+        raise MachineError(
+            f"This machine has a GPU, but its driver fails ({cause}). "
+            "Check nvidia-smi, or pass --device cpu."
+        )
     return [Card("cuda", **card) for card in json.loads(done.stdout or "[]")]
+
+
+def nodes() -> list[Path]:
+    """The device files of NVIDIA's cards, and that of WSL2 where it has NVIDIA's driver."""
+    wsl = [Path("/dev/dxg")] if Path("/usr/lib/wsl/lib/libcuda.so.1").exists() else []
+    return sorted(Path("/dev").glob("nvidia[0-9]*")) + wsl
+
+
+def core_count() -> int:
+    """How many cores this process can keep busy, by its affinity and its cgroup's quota."""
+    count = len(os.sched_getaffinity(0))
+    own = Path(Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip())
+    folders = [Path("/sys/fs/cgroup", folder) for folder in (own, *own.parents)]
+    version_1 = [Path(f"/sys/fs/cgroup/cpu/cpu.cfs_{name}_us") for name in ("quota", "period")]
+    for files in [*([folder / "cpu.max"] for folder in folders), version_1]:
+        with contextlib.suppress(OSError, ValueError):  # Without a quota, it reads "max" or -1.
+            quota, period = map(int, " ".join(map(Path.read_text, files)).split())
+            count = min(count, math.ceil(quota / period)) if quota > 0 else count
+    return count
 
 
 def cores() -> list[Card]:
     found = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.M)
     name = found[1] if found else platform.machine()
-    return [Card("cpu", str(core), name) for core in sorted(os.sched_getaffinity(0), reverse=True)]
+    allowed = sorted(os.sched_getaffinity(0), reverse=True)[: core_count()]
+    return [Card("cpu", str(core), name) for core in allowed]
 
 
 def usable(device: str, *, compile_only: bool = False) -> list[Card]:
@@ -59,43 +87,3 @@ def numbered(found: list[Card], number: int) -> Card:
     return found[number]
 
 
-class Lock:
-    """Shared by all kbench processes of the machine. The kernel frees it when its owner dies."""
-
-    def __init__(self, card: Card, purpose: str = "use") -> None:
-        self.card = card
-        folder = Path(os.environ.get("KBENCH_LOCKS") or "/tmp")
-        path = folder / f"kbench-{card.device}-{card.id}.{purpose}.lock"
-        try:
-            try:  # Linux refuses O_CREAT on another user's file in /tmp.
-                self._file = os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
-            except FileNotFoundError:
-                self._file = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW)
-                os.fchmod(self._file, 0o444)
-        except OSError as error:
-            raise MachineError(f"Cannot open the card's lock {path}: {error.strerror}.") from None
-
-    def try_acquire(self) -> bool:
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        return True
-
-    def acquire(self) -> None:
-        fcntl.flock(self._file, fcntl.LOCK_EX)
-
-    def release(self) -> None:
-        fcntl.flock(self._file, fcntl.LOCK_UN)
-
-
-def first_free(locks: list[Lock]) -> Lock:
-    """Wait for any one of the locks, and return it held."""
-    if len(locks) == 1:
-        locks[0].acquire()
-        return locks[0]
-    while True:
-        for lock in locks:
-            if lock.try_acquire():
-                return lock
-        time.sleep(_POLL_S)

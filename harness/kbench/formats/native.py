@@ -19,9 +19,15 @@ def read_problem(path: Path, name: str | None = None) -> Problem:
         source=files.read(file, "problem"),
         spec=_read_spec(toml) if in_folder and toml.exists() else None,
         mistakes=files.read(mistakes, "problem") if in_folder and mistakes.exists() else "",
+        folder=file.parent if in_folder and _has_data(file.parent) else None,
     )
     problem.parse()
     return problem
+
+
+def _has_data(folder: Path) -> bool:
+    own = ("model.py", "problem.toml", "mistakes.py", "__pycache__")
+    return any(entry.name not in own for entry in folder.iterdir())
 
 
 def _read_spec(path: Path) -> Spec:

@@ -1,4 +1,4 @@
 """The trusted side: seeds, expected values, comparison and the last word on time.
 
-Start at `evaluation.py`. Nothing here imports `kbench.runner`, or runs a solution's code.
+Start at `evaluate.py`. Nothing here runs a solution's code or a problem's.
 """

@@ -15,7 +15,7 @@ The Linux kernel and the GPU driver are trusted.
 
 from kbench.sandbox.command import run
 from kbench.sandbox.host import available_guards, sufficient
-from kbench.sandbox.keeper import Confined, Finished, spawn
+from kbench.sandbox.keeper import Confined, Finished, spawn, start_keeper
 from kbench.sandbox.policy import Limits, Policy
 
 __all__ = [
@@ -26,5 +26,6 @@ __all__ = [
     "available_guards",
     "run",
     "spawn",
+    "start_keeper",
     "sufficient",
 ]

@@ -14,12 +14,7 @@ from kbench.sandbox import linux
 from kbench.sandbox.host import available_guards
 from kbench.sandbox.keeper import Finished, spawn
 from kbench.sandbox.policy import Policy
-from kbench.storage.paths import PACKAGE
-
-_LAUNCHER = (
-    f"import sys; sys.path.append({str(PACKAGE.parent)!r}); "
-    "from kbench.sandbox.command import launch; launch()"
-)
+from kbench.storage.paths import python_command
 
 
 def run(
@@ -44,7 +39,7 @@ def run(
         "caller": os.getpid(),
     }
     done = subprocess.run(
-        [sys.executable, "-P", "-c", _LAUNCHER],
+        python_command(launch),
         input=json.dumps(job),
         capture_output=True,
         text=True,

@@ -6,6 +6,7 @@ import os
 import select
 import shutil
 import signal
+import socket
 import sys
 import tempfile
 import time
@@ -33,16 +34,23 @@ class Finished:
 
 
 class Confined:
-    """The caller's handle on a sandbox."""
+    """The handle on a sandbox, which ends when this end of its control socket does.
 
-    def __init__(self, keeper: int, report: int, setup: int) -> None:
-        self._keeper, self._report, self._setup = keeper, report, setup
+    Any process may start the sandbox: it needs only the two descriptors in `keepers_ends`.
+    """
+
+    def __init__(self) -> None:
+        self._control, theirs = socket.socketpair()
+        self._setup, setup_end = os.pipe()
+        self.keepers_ends = (theirs.detach(), setup_end)
+        self.keeper = 0  # Its id, if it is a child of this process.
         self._group = 0
         self._finished: Finished | None = None
 
     def await_start(self) -> None:
         """Wait until every guard stands."""
         if not self._group:
+            self._group = -1
             with open(self._setup, errors="replace") as pipe:
                 lines = pipe.read().splitlines()
             self._group = next((int(line) for line in lines if line.isdigit()), -1)
@@ -63,23 +71,37 @@ class Confined:
                 for thread in os.listdir(f"/proc/{pid}/task"):
                     os.sched_setaffinity(int(thread), {core})
 
+    def has_ended(self, patience: float = 0) -> bool:
+        poller = select.poll()
+        poller.register(self._control, select.POLLIN)
+        return self._finished is not None or bool(poller.poll(patience * 1000))
+
+    def kill(self) -> None:
+        """Any thread may call this."""
+        with contextlib.suppress(OSError):
+            self._control.shutdown(socket.SHUT_WR)
+
     def finish(self, patience: float = 0) -> Finished:
         """Give the process `patience` seconds to end, then kill what is left."""
         if self._finished is None:
-            late = not select.select([self._report], [], [], patience)[0]
-            if late:
-                os.kill(self._keeper, signal.SIGTERM)
-            with open(self._report) as pipe:
-                report = json.loads(pipe.read() or '{"returncode": -9, "output": ""}')
+            late = not self.has_ended(patience)
+            self.kill()
+            with self._control.makefile() as lines:
+                report = json.loads(lines.readline() or '{"returncode": -9, "output": ""}')
             self._finished = Finished(**report | {"timed_out": late})
         return self._finished
 
     def close(self) -> None:
         """Return once every process of the sandbox is gone."""
+        if self._control.fileno() < 0:
+            return
         self.finish()
-        if self._keeper:
-            os.waitpid(self._keeper, 0)
-            self._keeper = 0
+        self._control.recv(1)
+        self._control.close()
+        if not self._group:
+            os.close(self._setup)
+        if self.keeper:
+            os.waitpid(self.keeper, 0)
 
     def _signal(self, number: int) -> None:
         self.await_start()
@@ -89,17 +111,23 @@ class Confined:
 
 def spawn(policy: Policy, target: Callable[[], object], keep: Sequence[int] = ()) -> Confined:
     """Run `target` in a confined fork of this process, with only the descriptors in `keep`."""
-    (report, report_end), (setup, setup_end) = os.pipe(), os.pipe()
-    caller = os.getpid()
+    process = Confined()
+    process.keeper = start_keeper(policy, target, keep, *process.keepers_ends)
+    for descriptor in process.keepers_ends:
+        os.close(descriptor)
+    return process
+
+
+def start_keeper(
+    policy: Policy, target: Callable[[], object], keep: Sequence[int], control: int, setup: int
+) -> int:
+    """As `spawn`, for a handle that another process holds. Returns the keeper's id."""
 
     def keeper() -> None:
-        linux.close_all_but([report_end, setup_end, *keep])
-        _keep(policy, target, list(keep), report_end, setup_end, caller)
+        linux.close_all_but([control, setup, *keep])
+        _keep(policy, target, list(keep), control, setup)
 
-    pid = _fork(keeper, setup_end)
-    os.close(report_end)
-    os.close(setup_end)
-    return Confined(pid, report, setup)
+    return _fork(keeper, setup)
 
 
 def _fork(body: Callable[[], None], setup: int) -> int:
@@ -118,18 +146,14 @@ def _fork(body: Callable[[], None], setup: int) -> int:
 
 
 def _keep(
-    policy: Policy, target: Callable[[], object], keep: list[int], report: int, setup: int,
-    caller: int,
-) -> None:  # fmt: skip
+    policy: Policy, target: Callable[[], object], keep: list[int], control: int, setup: int
+) -> None:
     ending: list[int] = []
     wake, wake_end = os.pipe2(os.O_NONBLOCK)
     signal.set_wakeup_fd(wake_end)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.signal(signal.SIGTERM, lambda number, _: ending.append(number))
     os.setsid()  # Whatever kills the caller's group must leave the keeper time to clean up.
-    linux.signal_on_parent_death(signal.SIGTERM)
-    if os.getppid() != caller:
-        return
 
     isolated = "namespaces" in policy.guards
     user = confine.user_for(os.getpid())
@@ -143,25 +167,27 @@ def _keep(
     if isolated:
         namespaces.enter()
     init = _fork(lambda: _init(policy, target, keep, setup, output_end, home, user), setup)
-    os.write(setup, b"%d\n" % init)
+    with contextlib.suppress(BrokenPipeError):  # The holder is gone, which `_watch` will see.
+        os.write(setup, b"%d\n" % init)
     for fd in (setup, output_end, *keep):
         os.close(fd)
 
-    finished = _watch(policy, init, output, wake, folders, ending)
+    finished = _watch(policy, init, (output, wake, control), folders, ending)
     _signal_group(init, signal.SIGKILL)
     os.kill(init, signal.SIGKILL)
-    with contextlib.suppress(OSError), open(report, "w") as pipe:
-        json.dump(asdict(finished), pipe)
+    with contextlib.suppress(OSError), open(control, "w", closefd=False) as report:
+        print(json.dumps(asdict(finished)), file=report)
     os.waitpid(init, 0)
     if not isolated:
         shutil.rmtree(home, ignore_errors=True)
 
 
 def _watch(
-    policy: Policy, init: int, output: int, wake: int, folders: list[Path], ending: list[int]
+    policy: Policy, init: int, watched: tuple[int, int, int], folders: list[Path], ending: list[int]
 ) -> Finished:
+    output, wake, control = watched
     head, tail, total, limit = b"", b"", 0, None
-    returncode, sources = -signal.SIGKILL.value, [output, wake]
+    returncode, sources = -signal.SIGKILL.value, list(watched)
     next_look, over = time.monotonic() + _WATCH_INTERVAL_S, False
     while limit is None:
         ready = select.select(sources, [], [], 0 if over else _WATCH_INTERVAL_S)[0]
@@ -180,7 +206,7 @@ def _watch(
         if ended and ended.si_code == os.CLD_EXITED:
             code = ended.si_status
             returncode = _SIGNALLED - code if _SIGNALLED < code <= _SIGNALLED + 64 else code
-        over = bool(ended or ending)
+        over = bool(ended or ending or control in ready)
         if "limits" not in policy.guards:
             continue
         if total > policy.limits.output:

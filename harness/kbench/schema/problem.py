@@ -17,6 +17,15 @@ class _Strict(BaseModel):
     )
 
 
+class Tolerance(_Strict):
+    """An element matches if |error| <= atol + rtol * |expected|."""
+
+    rtol: float = Field(default=0, ge=0, allow_inf_nan=False)
+    atol: float = Field(default=0, ge=0, allow_inf_nan=False)
+    matching: float = Field(default=1, gt=0, le=1)
+    """The share of each output's elements that must match."""
+
+
 class Shape(_Strict):
     name: str
     args: dict[str, Any] = {}
@@ -24,6 +33,10 @@ class Shape(_Strict):
     cpu: dict[str, Any] = {}
     """Overrides of `args` on the CPU."""
     flops: float | None = None
+    init: dict[str, Any] = {}
+    """Keyword arguments of `get_init_inputs`."""
+    tolerance: Tolerance | None = None
+    """In place of the problem's."""
 
     def arguments(self, device: str) -> dict[str, Any]:
         return self.args | self.cpu if device == "cpu" else self.args
@@ -39,8 +52,12 @@ class Spec(_Strict):
     summary: str = ""
     arithmetic: Literal["tf32", "fp16", "bf16"] | None = None
     """Every output gets at least this type's tolerance."""
-    timed: list[Shape] = Field(min_length=1)
+    timed: list[Shape] = Field(default=[], min_length=1)
     check: list[Shape] = []
+    tolerance: Tolerance | None = None
+    """It decides the status, and kbench's own limits then only warn."""
+    backward: bool = False
+    """Always judge the backward pass too."""
 
 
 class Problem(_Strict):
@@ -50,6 +67,8 @@ class Problem(_Strict):
     spec: Spec | None = None
     mistakes: str = ""
     """Python with known wrong models. It shapes feedback only, and is no part of the hash."""
+    folder: Path | None = Field(default=None, exclude=True)
+    """Where its data files lie, if it has any."""
 
     @classmethod
     def from_path(cls, path: str | Path, name: str | None = None) -> "Problem":
@@ -69,12 +88,22 @@ class Problem(_Strict):
 
     @property
     def timed(self) -> list[Shape]:
-        return self.spec.timed if self.spec else [Shape(name="default")]
+        return self.settings.timed or [Shape(name="default")]
+
+    @property
+    def settings(self) -> Spec:
+        """`spec`, or the defaults."""
+        return self.spec or Spec(schema_version=1)
+
+    @property
+    def lists_cases(self) -> bool:
+        """Whether its own shapes take the place of the wider inputs."""
+        return bool(self.settings.timed or self.settings.check)
 
     @property
     def summary(self) -> str:
-        if self.spec and self.spec.summary:
-            return self.spec.summary
+        if self.settings.summary:
+            return self.settings.summary
         tree = self.parse()
         models = [n for n in tree.body if isinstance(n, ast.ClassDef) and n.name == "Model"]
         docstring = ast.get_docstring(tree) or (models and ast.get_docstring(models[-1])) or ""

@@ -44,7 +44,9 @@ class Options(BaseModel):
     """Build as PyTorch does, instead of on the fast path."""
     sandbox: bool = True
     warm: bool = True
-    """Use the warm server, and leave it running."""
+    """Use the daemon, and leave it running."""
+    backward: bool = False
+    """Judge the backward pass together with the forward pass."""
 
     @property
     def cast(self) -> PrecisionName:
@@ -64,6 +66,10 @@ class Request(BaseModel):
     problem: Problem
     name: str = "solution"
     options: Options = Field(default_factory=Options)
+
+    @property
+    def backward(self) -> bool:
+        return self.options.backward or self.problem.settings.backward
 
     @classmethod
     def from_text(

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from kbench.schema.verdict import Times
 
 _Z = 1.96  # 95%.
+_STUDENT = {2: 12.71, 3: 4.30, 4: 3.18, 5: 2.78}  # The same, by the number of samples.
+_MAX_REACH = 10
 NARROW = 0.004  # The half width, as a share of the speedup, at which measuring stops.
 CARD_OFFSET_US = 0.25  # How far all samples of one process on a card may be off.
 
@@ -23,8 +25,17 @@ def describe(samples: Sequence[float]) -> Times:
 
 
 def median_interval(samples: Sequence[float]) -> tuple[float, float]:
-    """By rank, which assumes nothing about the distribution."""
+    """By rank, which assumes nothing about the distribution.
+
+    The whole range of fewer than six samples misses the median too often, so Student's interval
+    of their logarithms widens it.
+    """
     ordered = sorted(samples)
+    if len(ordered) in _STUDENT:
+        logarithms, middle = list(map(math.log, ordered)), statistics.median(ordered)
+        reach = _STUDENT[len(ordered)] * statistics.stdev(logarithms) / math.sqrt(len(ordered))
+        factor = math.exp(min(reach, _MAX_REACH))
+        return min(ordered[0], middle / factor), max(ordered[-1], middle * factor)
     rank = max(math.floor((len(ordered) - _Z * math.sqrt(len(ordered))) / 2), 0)
     return ordered[rank], ordered[-1 - rank]
 
@@ -65,6 +76,8 @@ def combine(speedups: Sequence[tuple[float, float, float]]) -> tuple[float, floa
     return mean, mean * math.exp(-down), mean * math.exp(up)
 
 
-def narrow_enough(reference: Sequence[float], solution: Sequence[float]) -> bool:
+def narrow_enough(
+    reference: Sequence[float], solution: Sequence[float], width: float = NARROW
+) -> bool:
     value, low, high = speedup(reference, solution)
-    return (high - low) / 2 <= NARROW * value
+    return (high - low) / 2 <= width * value

@@ -80,11 +80,13 @@ class OutputErrors(Record):
     wrong: int
     """Elements beyond the limit."""
     l2_error: float | None = None
-    """Root mean square error over the output's scale. Null for integers."""
+    """Root mean square error over the output's scale. Null for integers, and with `non_finite`."""
     l2_limit: float | None = None
     element_error: float | None = None
-    """The largest |error| / (|expected| + the scale of its row), over finite values."""
+    """The largest |error| / (|expected| + the scale of its row). Null where `l2_error` is."""
     element_limit: float | None = None
+    non_finite: int = 0
+    """Elements that are NaN or infinite on one side alone. Their error has no size."""
 
 
 class Case(Record):
@@ -105,6 +107,20 @@ class Times(Record):
     min_us: float
     max_us: float
     samples_us: list[float]
+
+
+class Half(Record):
+    """The forward or the backward pass of one side, as that side's process reports it."""
+
+    median_us: float
+    peak_bytes: int | None = None
+
+
+class Halves(Record):
+    forward: Half
+    backward: Half
+    saved_bytes: int | None = None
+    """What the forward pass keeps for the backward pass, beyond its inputs and outputs."""
 
 
 class Timing(Record):
@@ -131,6 +147,9 @@ class Timing(Record):
     """Medians of the further baselines that were asked for."""
     reference_peak_bytes: int | None = None
     solution_peak_bytes: int | None = None
+    reference_halves: Halves | None = None
+    """With `backward`, where all other times are those of both passes together."""
+    solution_halves: Halves | None = None
 
 
 class Kernel(Record):
@@ -146,6 +165,8 @@ class Kernel(Record):
     shared_bytes: int | None = None
     local_bytes: int | None = None
     """Local memory per thread: spilled registers and arrays indexed at run time."""
+    backward: bool = False
+    """Whether the backward pass launched it."""
 
 
 class Verdict(Record):
@@ -169,6 +190,8 @@ class Verdict(Record):
     problem: Identity
     solution: Identity
     mode: Mode = "full"
+    backward: bool = False
+    """Whether gradients were checked, and times cover the forward and the backward pass."""
     rules: Rules = "kbench"
     precision: Precision = Field(default_factory=Precision)
     seed: str = ""

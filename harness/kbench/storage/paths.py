@@ -2,6 +2,8 @@
 
 import os
 import stat
+import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from kbench.errors import MachineError
@@ -21,9 +23,17 @@ def bundled(folder: str) -> Path:
 
 
 def cache_dir() -> Path:
-    """Builds and problem studies. Anything in it can be deleted at any time."""
+    """Builds and compiled Triton kernels. Anything in it can be deleted at any time."""
     base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("KBENCH_CACHE") or base / "kbench").absolute()
+    return Path(os.environ.get("KBENCH_CACHE") or base / "kbench").expanduser().absolute()
+
+
+def python_command(function: Callable[..., object] | str, *arguments: object) -> list[str]:
+    """The command that calls a function of kbench, or its `module:name`, in a new interpreter."""
+    target = function if isinstance(function, str) else f"{function.__module__}:{function.__name__}"
+    module, name = target.split(":")
+    program = f"import sys; sys.path.append({str(PACKAGE.parent)!r}); from {module} import {name}"
+    return [sys.executable, "-P", "-c", f"{program}; {name}(*{arguments!r})"]
 
 
 def runtime_dir() -> Path:

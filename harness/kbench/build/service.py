@@ -1,0 +1,184 @@
+"""A builder: the process that takes the code out of one submission, and has it compiled.
+
+It runs none of that code. The builds that the text foretells start at once, all side by side.
+It is apart from the judge because reading hostile text can take seconds of Python's time.
+"""
+
+import os
+import shutil
+import socket
+import subprocess
+import threading
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from kbench import build
+from kbench.devices import cards
+from kbench.errors import MissingBackEnd
+from kbench.formats import replies
+from kbench.protocol import session
+from kbench.protocol.channel import Channel, Message
+from kbench.schema import text
+from kbench.schema.feedback import Failed, error
+from kbench.schema.request import Options
+from kbench.schema.solution import MAIN_FILE, Solution
+from kbench.schema.verdict import Build, Status
+from kbench.storage.paths import make_folder, python_command
+
+_POLL_S = 0.1
+MAX_BUILDS = 32
+BUILD_LIMIT_S = 900  # For all the builds of one solution.
+MAX_FORETOLD = 8
+DEFAULT_ARCH = "9.0"  # What is compiled for where there is no card.
+
+
+def serve(connection: socket.socket) -> None:
+    """Until the judge hangs up. The compilers end with this process."""
+    channel, builds = Channel(connection), None
+    threading.Thread(target=lambda: channel.hung_up(None) and os._exit(0), daemon=True).start()
+    while True:
+        command = channel.expect(session.Extract, session.AwaitBuilds, session.BuildExtension)
+        reply: Message
+        try:
+            if isinstance(command, session.Extract):
+                solution = _extract(command.source)
+                builds = Builds(solution.files[solution.main], command.options, command.arch)
+                reply = session.Extracted(solution=solution, building=builds.pending)
+            elif isinstance(command, session.AwaitBuilds) and builds:
+                reply = builds.await_foretold(record=command.record)
+            elif isinstance(command, session.BuildExtension) and builds:
+                reply = builds.answer(builds.parse(command.spec), command.folder)
+        except Failed as failed:
+            so_far = builds.so_far if builds else session.Builds()
+            reply = session.Refused(status=failed.status, feedback=failed.feedback, builds=so_far)
+        except Exception as fault:
+            reply = session.Fault.of(fault)
+        channel.post(reply)
+
+
+def _extract(submitted: str) -> Solution:
+    try:
+        return Solution(files={MAIN_FILE: replies.extract(submitted)})
+    except replies.BadSource as bad:
+        status: Status = "rejected" if bad.code == "source_too_large" else "invalid"
+        raise Failed(status, error(bad.code, bad.message, bad.hint, bad.line)) from None
+
+
+def _await_headers(*, sandboxed: bool) -> None:
+    """Waiting for the light precompiled header is quicker than one build without it.
+
+    Its maker is a process of its own, so the work is not lost when this evaluation ends.
+    """
+    if not all(build.headers_ready()):
+        maker = subprocess.Popen(python_command(build.warm_up, None, sandboxed), start_new_session=True)
+        while maker.poll() is None and not build.headers_ready()[0]:
+            time.sleep(_POLL_S)
+
+
+class Builds:
+    def __init__(self, source: str, options: Options, arch: str | None) -> None:
+        """`arch` is None without a card."""
+        self._source, self._options, self.arch = source, options, arch
+        self._pool = ThreadPoolExecutor(max(min(cards.core_count() // 2, 8), 2))
+        self._started: dict[str, Future[build.BuildResult]] = {}
+        self._foretold = build.predict(source)[:MAX_FORETOLD]
+        self._asked: list[str] = []
+        self._waited = 0.0
+        self.so_far = session.Builds()
+        for spec in self._foretold:
+            if not spec.needs_cuda or arch or options.mode == "compile":
+                self._start(spec)
+
+    @property
+    def pending(self) -> bool:
+        return not all(future.done() for future in self._started.values())
+
+    def await_foretold(self, *, record: bool) -> session.Builds:
+        """With `record`, those that the solution has not asked for count as if it had."""
+        for future in self._started.values():
+            future.exception()
+        for spec in self._foretold if record else ():
+            if spec.identity not in self._asked:
+                self.answer(spec, None)
+        return self.so_far
+
+    def parse(self, claim: object) -> build.BuildSpec:
+        try:
+            if len(self._asked) >= MAX_BUILDS:
+                raise ValueError(f"it is one of more than {MAX_BUILDS}")
+            return build.BuildSpec.from_json(claim)
+        except ValueError as problem:
+            message = f"The solution asked for a build that is refused: {problem}."
+            hint = "Build each extension once, at import, from a few source strings."
+            raise Failed("rejected", error("build_refused", message, hint)) from None
+
+    def answer(self, spec: build.BuildSpec, folder: Path | None) -> session.Builds:
+        """Wait for the build, and put its library into `folder`."""
+        start = time.monotonic()
+        result = self._start(spec).result()
+        self._waited += time.monotonic() - start
+        if spec.identity not in self._asked:
+            self._record(spec, result)
+        self._asked.append(spec.identity)
+        if result.timed_out or self._waited > BUILD_LIMIT_S:
+            message = f"Building '{spec.name}' did not finish within {BUILD_LIMIT_S} s."
+            hint = "Unroll less, and instantiate fewer templates."
+            raise Failed("timeout", error("build_timeout", message, hint))
+        if not result.ok:
+            failure = f"Error building extension '{spec.name}': {self.so_far.errors[-1].message}"
+            return self.so_far.model_copy(update={"failure": failure})
+        if not folder or not result.library or (spec.needs_cuda and self._options.mode == "compile"):
+            self.so_far = self.so_far.model_copy(update={"built_not_loaded": True})
+            return self.so_far
+        library = folder / spec.identity[:16] / result.library.name
+        if not library.exists():
+            make_folder(library.parent)
+            shutil.copyfile(result.library, library)
+            library.chmod(0o755)
+            self.so_far.libraries.append(library)
+        return self.so_far.model_copy(update={"library": library})
+
+    def _start(self, spec: build.BuildSpec) -> Future[build.BuildResult]:
+        if spec.needs_cuda and not self.arch and self._options.mode != "compile":
+            raise MissingBackEnd(
+                f"The extension '{text.printable(spec.name)}' needs a GPU, but it was run "
+                "on the CPU. Run it on a machine with a CUDA card, or use --compile-only."
+            )
+        key = spec.identity
+        if key not in self._started:
+            self._started[key] = self._pool.submit(self._build, spec, self.arch)
+        return self._started[key]
+
+    def _build(self, spec: build.BuildSpec, arch: str | None) -> build.BuildResult:
+        if not self._options.stock_build:
+            _await_headers(sandboxed=self._options.sandbox)
+        return build.build(
+            spec,
+            arch=(arch or DEFAULT_ARCH) if spec.needs_cuda else None,
+            link=bool(arch) or not spec.needs_cuda,
+            stock=self._options.stock_build,
+            sandboxed=self._options.sandbox,
+            timeout=BUILD_LIMIT_S,
+        )
+
+    def _record(self, spec: build.BuildSpec, result: build.BuildResult) -> None:
+        self.so_far.records.append(
+            Build(
+                name=text.printable(spec.name[:100]),
+                ok=result.ok,
+                path=result.path,
+                reason=text.printable(result.reason),
+                cached=result.cached,
+                seconds=round(result.seconds, 3),
+            )
+        )
+        self.so_far = self.so_far.model_copy(update={"log": self.so_far.log + result.log})
+        if not result.ok:
+            found = build.diagnostics(result, spec, self._source)
+            for line, message, excerpt in [(d.line, d.message, d.excerpt) for d in found] or [
+                (None, result.log[-1000:] or "The build failed.", "")
+            ]:
+                hint = f"Fix the source of the extension '{self.so_far.records[-1].name}'."
+                self.so_far.errors.append(error("compile_error", message, hint, line))
+                self.so_far.errors[-1].excerpt = text.printable(excerpt[:1000])

@@ -1,0 +1,96 @@
+"""What a problem gets of its user's machine: its folder, the variables and the hub models that it
+names. Models are downloaded here, before the sandbox, and none of the problem's code runs."""
+
+import ast
+import contextlib
+import hashlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from kbench.errors import ProblemError
+from kbench.protocol.session import Access
+from kbench.schema.problem import Problem
+
+_OWN_VARIABLE = re.compile(r"KBENCH_(\w*TOKEN|CACHE|RUNS|LOCKS|IDLE|SANDBOX_READ|DATASET|BUILD_\w+)")
+_MODEL_NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,95}(/[\w.-]{1,96})?")
+_CONFIGURATION = ["*.json", "*.txt", "*.model"]
+MAX_MODELS = 8
+MAX_STAMPED_FILES = 10_000
+
+
+def grant(problem: Problem) -> Access:
+    named = set(re.findall(r"\bKBENCH_\w+", problem.source))
+    environment = {n: os.environ[n] for n in sorted(named & {*os.environ}) if not _OWN_VARIABLE.fullmatch(n)}
+    paths = {n: Path(v).absolute() for n, v in environment.items() if v and os.path.exists(v)}
+    folder = problem.folder if problem.folder and problem.folder.is_dir() else None
+    own = [*filter(None, [folder]), *paths.values()]
+    models: list[Path] = []
+    if "from_pretrained" in problem.source:
+        names = [*_names_in(problem.parse()), *(v for n, v in environment.items() if n not in paths)]
+        remote = [n for n in names if _MODEL_NAME.fullmatch(n) and not (folder and (folder / n).exists())]
+        models = [_fetch(name, problem) for name in dict.fromkeys(remote[:MAX_MODELS])]
+    return Access(
+        folder=folder,
+        own=tuple(own),
+        environment=environment | {name: str(path) for name, path in paths.items()},
+        models=tuple(models),
+        hub_environment={"HF_HUB_CACHE": str(models[0].parent)} if models else {},
+        stamp=_stamp([*own, *models]),
+    )
+
+
+def _names_in(tree: ast.Module) -> Iterator[str]:
+    """What `from_pretrained` is given: a string, or a variable that is set to one somewhere."""
+    constants: dict[str, list[str]] = {}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Assign) and isinstance(value := getattr(node.value, "value", 0), str):
+            for target in node.targets:
+                constants.setdefault(_name(target), []).append(value)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Call) and _name(node.func) == "from_pretrained" and node.args:
+            given = node.args[0]
+            literal = isinstance(given, ast.Constant) and isinstance(given.value, str)
+            yield from [given.value] if literal else constants.get(_name(given), ())  # type: ignore[attr-defined]
+
+
+def _name(node: ast.expr) -> str:
+    return getattr(node, "id", None) or getattr(node, "attr", "")
+
+
+def _fetch(name: str, problem: Problem) -> Path:
+    """The model's folder in the user's cache."""
+    import huggingface_hub as hub
+
+    def has_weights(snapshot: str) -> bool:
+        return any(file.suffix in (".safetensors", ".bin") for file in Path(snapshot).iterdir())
+
+    with contextlib.suppress(OSError):
+        if has_weights(snapshot := hub.snapshot_download(name, local_files_only=True)):
+            return Path(snapshot).parents[1]
+    try:
+        for weights in ("*.safetensors", "pytorch_model*.bin"):
+            snapshot = hub.snapshot_download(name, allow_patterns=[*_CONFIGURATION, weights], ignore_patterns=["*/*"])
+            if has_weights(snapshot):
+                break
+    except Exception as error:
+        raise ProblemError(
+            f"The problem {problem.name} needs the model {name}, which is not in the hub's cache "
+            f"and cannot be downloaded ({type(error).__name__}). Check its name and HF_TOKEN, or "
+            f"run `hf download {name}` where there is a network and copy the cache."
+        ) from None
+    return Path(snapshot).parents[1]
+
+
+def _stamp(paths: list[Path]) -> str:
+    digest, count = hashlib.sha256(), 0
+    for path in paths:
+        for parent, _, names in os.walk(path) if path.is_dir() else [(str(path.parent), [], [path.name])]:
+            for name in sorted(names):
+                with contextlib.suppress(OSError):
+                    found = os.stat(f"{parent}/{name}")
+                    digest.update(repr((parent, name, found.st_size, found.st_mtime_ns)).encode())
+            if (count := count + len(names)) > MAX_STAMPED_FILES:
+                return os.urandom(16).hex()  # Too many to watch, so it is prepared anew each time.
+    return digest.hexdigest()

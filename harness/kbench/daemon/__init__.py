@@ -1,0 +1,1 @@
+"""The lifetimes of kbench's processes. Nothing here knows about kernels."""

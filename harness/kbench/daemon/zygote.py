@@ -1,0 +1,99 @@
+"""Fork judges, builders and workers from a process that has torch imported and CUDA untouched.
+
+That process never reads a request, so no fork can find a solution or a seed in its memory.
+"""
+
+import contextlib
+import gc
+import importlib
+import os
+import signal
+import socket
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+from unittest import mock
+
+from kbench import build, sandbox
+from kbench.devices import cards
+from kbench.errors import MachineError
+from kbench.protocol import session
+from kbench.protocol.channel import Message
+from kbench.sandbox import linux
+
+WORKER_ENVIRONMENT = {
+    # Makes torch's allocator, graph pools too, take memory that can be shared with the judge.
+    "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",
+    "HF_HUB_OFFLINE": "1",
+}
+
+
+def preload() -> None:
+    """Import all that a judge needs and most that a worker would."""
+    sandbox.available_guards()
+    asking = threading.Thread(target=lambda: (build.toolchain(), _has_gpus()))
+    asking.start()
+    import torch
+
+    asking.join()
+    # torch's extension module asks this at import, and the real answer would start the driver.
+    with mock.patch.object(torch.cuda, "is_available", lambda: True):
+        importlib.import_module("torch.utils.cpp_extension")
+    for name in ("numpy.random", "kbench.judge.server", "kbench.worker.main", "kbench.build.service"):
+        importlib.import_module(name)
+    importlib.import_module("kbench.judge.report").versions()
+    kinds = [Message]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+        kind.model_rebuild()
+    for name in ("Verdict", "Case", "OutputErrors", "Timing", "Times", "Kernel", "Feedback"):
+        getattr(importlib.import_module("kbench.schema.verdict"), name).model_rebuild()
+    if _has_gpus():
+        with contextlib.suppress(ImportError, AttributeError):
+            importlib.import_module("triton.language")
+            importlib.import_module("triton.runtime.cache").triton_key()  # Hashes all of Triton.
+        if importlib.import_module("kbench.devices.cuda.driver").initialised():
+            raise SystemExit("An import started CUDA in the daemon, so it cannot fork.")
+    gc.freeze()  # Else each fork's first collection would copy most of the heap.
+
+
+def spawn(order: session.SpawnWorker | session.SpawnBuilder, descriptors: list[int]) -> None:
+    """If it fails, the judge finds its descriptors closed."""
+    from kbench.build import service
+    from kbench.worker import main
+
+    connection, *keepers_ends = descriptors
+    with contextlib.suppress(OSError):
+        if isinstance(order, session.SpawnBuilder):
+            fork(lambda: service.serve(socket.socket(fileno=connection)), [connection])
+        else:
+            policy = sandbox.Policy(
+                frozenset(order.guards), tuple(order.read), gpu=order.gpu, env=WORKER_ENVIRONMENT
+            )
+            sandbox.start_keeper(
+                policy, lambda: main.serve(socket.socket(fileno=connection)), [connection], *keepers_ends
+            )
+    for descriptor in descriptors:
+        os.close(descriptor)
+
+
+def fork(body: Callable[[], object], keep: Sequence[int]) -> int:
+    """A trusted child with only the descriptors in `keep`."""
+    if pid := os.fork():
+        return pid
+    try:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        linux.close_all_but(list(keep))
+        body()
+    except Exception:
+        traceback.print_exc()
+    finally:
+        os._exit(0)
+
+
+def _has_gpus() -> bool:
+    try:
+        return bool(cards.gpus())
+    except MachineError:  # Each client that asks for one is told.
+        return False

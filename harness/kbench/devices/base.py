@@ -1,0 +1,190 @@
+"""The one interface to a device. Neither the judge nor a worker asks which device it has."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, Self
+
+import torch
+
+from kbench.protocol.channel import Channel
+from kbench.protocol.layout import DTYPES, Layout, write
+from kbench.protocol.messages import Arm, Go, Launch
+
+
+class Region(ABC):
+    """A range of addresses, filled from the start with blocks that arrive as descriptors."""
+
+    device: ClassVar[str]
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.mapped = 0
+
+    @classmethod
+    @abstractmethod
+    def create(cls, size: int) -> tuple[Self, int]:
+        """New memory of at least `size` bytes, and the descriptor that shares it."""
+
+    @abstractmethod
+    def map(self, descriptor: int, size: int) -> None:
+        """Append a block. The caller still owns the descriptor."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """No view of the region may be used afterwards."""
+
+    @abstractmethod
+    def bytes(self, offset: int, size: int) -> torch.Tensor:
+        """A `uint8` tensor over a part of the region, with a storage of its own."""
+
+    def view(self, layout: Layout) -> torch.Tensor:
+        if layout.span == 0:
+            return layout.empty(self.device)
+        if layout.offset + layout.span > self.mapped:
+            raise ValueError("a tensor that lies outside the shared memory")
+        flat = self.bytes(layout.offset, layout.span).view(DTYPES[layout.dtype])
+        return flat.as_strided(layout.shape, layout.strides)
+
+    def put(self, layout: Layout, tensor: torch.Tensor) -> None:
+        write(self.view(layout), tensor)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One round by the judge's clock, in microseconds."""
+
+    call_us: float  # The part that includes the call.
+    judge_overhead_us: float = 0.0  # The judge's own work before and after.
+    early_overhead_us: float | None = None  # The same up to the early copies, if those were right.
+
+
+class Clock(ABC):
+    """The judge's clock. It runs from the release of an input until the judge holds the output."""
+
+    own_rounds: ClassVar[bool]  # Else every round gives both this clock and the stopwatch.
+    spin_s: ClassVar[float]  # For how long the judge polls for a reply before it sleeps.
+    # The stopwatch may read this many microseconds, and this share, below this clock.
+    slack_us: ClassVar[float]
+    slack_share: ClassVar[float]
+    offset_us: ClassVar[float]  # How far a time may be off in one process, in all samples alike.
+    drift: ClassVar[float]  # How much slower the reference may get through the machine's load.
+    budget_s: ClassVar[float]  # For timing one shape,
+    close_budget_s: ClassVar[float]  # and while it is open which side is the faster.
+
+    @abstractmethod
+    def start(self, copies: int) -> None:
+        """`copies` of inputs follow, in a round that this clock times alone."""
+
+    @abstractmethod
+    def stop(self) -> Reading | None: ...
+
+    def release(self, arena: Region, flag: int | None, passes: int) -> None:  # noqa: B027
+        """The inputs have been put into the arena. The worker is told next."""
+
+    def resume(self, arena: Region, flag: int | None) -> None:  # noqa: B027
+        """The same for the gradients that the backward pass needs."""
+
+    def mark(self) -> None:  # noqa: B027
+        """The early copies of the outputs have been queued."""
+
+    def abandon(self) -> None:  # noqa: B027
+        """The round failed."""
+
+    def flag_is_raised(self) -> bool:
+        return True
+
+    def device_is_idle(self) -> bool:
+        """Whether no other process has work on the device."""
+        return True
+
+    def roofline_us(self, moved_bytes: int, flops: float | None = None) -> float | None:
+        """The least time in which the device can move these bytes and do these operations."""
+        return None
+
+
+class Runner(ABC):
+    """A worker's end of a device: it runs a pass, and shows the judge where the outputs lie."""
+
+    spin_s: ClassVar[float]  # For how long an armed worker polls for its signal.
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+
+    @abstractmethod
+    def arm(self, arena: Region, command: Arm) -> None: ...
+
+    @abstractmethod
+    def run(self, work: Callable[[], object], command: Go) -> Callable[[], float | None]:
+        """Start a pass. The function that is returned waits for it, and reads the stopwatch."""
+
+    @abstractmethod
+    def share(self, tensors: Sequence[torch.Tensor]) -> tuple[list[tuple[int, Layout]], bool]:
+        """The window and place of each, valid until the next command; and if any was copied."""
+
+    @abstractmethod
+    def trace(
+        self, passes: Sequence[Callable[[], object]], repeatable: bool, extensions: Sequence[Any]
+    ) -> list[Launch] | None:
+        """`extensions` are the modules that were built for the solution."""
+
+    @abstractmethod
+    def release(self) -> None: ...
+
+    def tick(self) -> None:  # noqa: B027
+        """The least work that a model could do."""
+
+    def memory(self) -> tuple[int, int] | tuple[None, None]:
+        """The peak of the bytes allocated since the last look, and their growth since `arm`."""
+        return None, None
+
+
+class Device(ABC):
+    name: ClassVar[Literal["cpu", "cuda"]]  # As torch knows it.
+    region: ClassVar[type[Region]]
+    clock: ClassVar[type[Clock]]
+    runner: ClassVar[type[Runner]]
+    is_accelerator: ClassVar[bool]  # It has device files, and memory apart from the host's.
+    has_tf32: ClassVar[bool]
+    arena_places: ClassVar[int]
+    worker_bytes: ClassVar[int]  # What a worker takes of the memory before it loads anything.
+    max_evaluations: ClassVar[int]  # That share it, if memory allows.
+
+    def __init__(self, card: str) -> None:
+        """Makes it the only device of this process, but does not open it."""
+        self.card = card
+
+    @abstractmethod
+    def memory(self) -> tuple[int, int]:
+        """Free bytes, and all."""
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Wait for all work that this process has queued."""
+
+    def empty_cache(self) -> None:  # noqa: B027
+        """Hand back the memory that this process has freed."""
+
+    def cores(self) -> set[int] | None:
+        """The processor cores to which the judge and its workers must keep."""
+        return None
+
+    def snapshot(self, view: torch.Tensor) -> torch.Tensor:
+        return view.clone()
+
+    def errors(
+        self, actual: torch.Tensor, expected: torch.Tensor, scales: torch.Tensor, limit: float
+    ) -> tuple[float, float, int] | None:
+        """In one pass: the sum of squared errors, the largest |error| / (|expected| + scale), and
+        how many of those exceed `limit`. Each of `scales` serves an equal run of elements.
+
+        None if the device has no such pass for these tensors, or if a value is not finite.
+        """
+        return None
+
+    def is_usable(self) -> bool:
+        """False once a kernel has ruined this process's context."""
+        try:
+            self.synchronize()
+        except RuntimeError:
+            return False
+        return True

@@ -1,0 +1,79 @@
+"""The card, and the judge's one kernel of its own."""
+
+import functools
+import os
+from ctypes import c_float, c_longlong, c_void_p
+from pathlib import Path
+from typing import Any
+
+import torch
+from cuda.bindings import nvrtc
+
+from kbench.devices.base import Device
+from kbench.devices.cuda.clock import CardClock
+from kbench.devices.cuda.driver import api, call
+from kbench.devices.cuda.memory import CardRegion
+from kbench.devices.cuda.runner import CardRunner
+from kbench.protocol.layout import raw
+
+_THREADS, _TILE, MAX_BLOCKS = 256, 2048, 2048
+_HUGE = 1e15  # Above this, squares summed in float32 could overflow.
+_ARGUMENTS = (c_void_p, c_void_p, c_void_p, c_longlong, c_longlong, c_float, c_float, c_void_p)
+
+
+class Cuda(Device):
+    name = "cuda"
+    region, clock, runner = CardRegion, CardClock, CardRunner
+    is_accelerator = has_tf32 = True
+    arena_places = 16
+    worker_bytes = 900 << 20
+    max_evaluations = 12
+
+    def __init__(self, card: str) -> None:
+        super().__init__(card)
+        os.environ["CUDA_VISIBLE_DEVICES"] = card
+
+    def memory(self) -> tuple[int, int]:
+        return torch.cuda.mem_get_info()  # It also binds the calling thread to the context.
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize()
+
+    def empty_cache(self) -> None:
+        torch.cuda.empty_cache()
+
+    def snapshot(self, view: torch.Tensor) -> torch.Tensor:
+        # A kernel, since a copy engine could run while the solution is still computing.
+        return torch.add(raw(view), 0).view(view.dtype)
+
+    def errors(
+        self, actual: torch.Tensor, expected: torch.Tensor, scales: torch.Tensor, limit: float
+    ) -> tuple[float, float, int] | None:
+        kernel = _kernels().get(expected.dtype)
+        if kernel is None or actual.dtype != expected.dtype:
+            return None
+        tensors = [tensor.contiguous() for tensor in (actual, expected, scales)]
+        totals, count = torch.zeros(4, dtype=torch.float64, device="cuda"), expected.numel()
+        huge = min(torch.finfo(expected.dtype).max / 2, _HUGE)
+        pointers = [tensor.data_ptr() for tensor in tensors]
+        values = (*pointers, count, count // scales.numel(), limit, huge, totals.data_ptr())
+        grid = (min(-(-count // _TILE), MAX_BLOCKS), 1, 1)
+        call(api.cuLaunchKernel, kernel, *grid, _THREADS, 1, 1, 0, 0, (values, _ARGUMENTS), 0)
+        squares, largest, wrong, unusable = totals.tolist()
+        return None if unusable else (squares, largest, int(wrong))
+
+
+@functools.cache
+def _kernels() -> dict[torch.dtype, Any]:
+    source = Path(__file__).with_name("errors.cu")
+    program = call(nvrtc.nvrtcCreateProgram, source.read_bytes(), b"errors.cu", 0, [], [])
+    target = b"--gpu-architecture=sm_%d%d" % torch.cuda.get_device_capability()
+    if nvrtc.nvrtcCompileProgram(program, 1, [target])[0]:
+        return {}  # This NVRTC is older than the card. Torch's operators give the same, slowly.
+    binary = bytes(call(nvrtc.nvrtcGetCUBINSize, program))
+    call(nvrtc.nvrtcGetCUBIN, program, binary)
+    module = call(api.cuModuleLoadData, binary)
+    return {
+        getattr(torch, name): call(api.cuModuleGetFunction, module, name.encode())
+        for name in ("float32", "float16", "bfloat16")
+    }

@@ -1,0 +1,1 @@
+"""Which cases are checked, and whether their outputs are right."""

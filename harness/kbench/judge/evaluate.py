@@ -1,0 +1,99 @@
+"""The story of one evaluation. `_run_stages` tells it, and `report.py` writes its verdict."""
+
+import contextlib
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+import torch
+
+from kbench.judge import blame, report, steps
+from kbench.judge.correctness import audit
+from kbench.judge.correctness.checks import Checks
+from kbench.judge.job import Job, Results, Room
+from kbench.judge.sharing.turns import Evicted
+from kbench.judge.timing import figures, measure
+from kbench.judge.workers.builder import Builder
+from kbench.judge.workers.worker import WorkerFault
+from kbench.schema.feedback import Failed
+from kbench.schema.verdict import Verdict
+
+_FAULTS = (Failed, WorkerFault, Evicted, torch.OutOfMemoryError, torch.AcceleratorError, MemoryError)
+
+
+def _run_stages(job: Job, found: Results, held: ExitStack) -> None:
+    card, options, enter = job.card, job.options, job.stages.enter
+    found.builder = held.enter_context(Builder(job.supply.builder(), card.turns))
+    code = found.builder.extract(job.request, card.card.capability)
+    if options.mode == "compile":
+        found.remarks += steps.compile_only(job, found, code, held)
+        return
+    quiet = card.visitors == 0  # Then the reference is prepared while the builds run.
+    if not quiet:
+        steps.await_builds(job, found.builder)
+    found.visit = held.enter_context(steps.admitted(job, found.room))
+    problem = held.enter_context(job.problems.use(job.setting(found.room)))
+    if quiet or found.room is not Room.SHARED:
+        steps.prepare_early(job, problem)
+
+    enter("load")  # Whatever fails here needs no reference.
+    loader = steps.load_solution(job, found, code, held)
+    found.remarks += loader.remarks(backward=job.request.backward)
+    enter("reference")
+    found.audit = audit.prepare(problem)
+    enter("load")
+    solution = held.enter_context(steps.constructed(problem, loader.worker))
+    found.remarks += steps.unmatched_weights(solution)
+
+    found.checks = checks = Checks(problem, solution, job.seed, last_resort=found.room > Room.SHARED)
+    checks.run(lambda case: enter("check", case), stock_only=options.stock_only)
+    found.remarks += steps.lowered_precision(job, checks)
+    loader.keep_compiled_kernels()
+
+    if options.mode == "full":
+        enter("time")
+        held.enter_context(steps.card_alone(problem))
+        shapes = problem.problem.timed
+        measured = [measure.measure(checks, s, len(shapes) - n) for n, s in enumerate(shapes)]
+        enter("profile")
+        found.ownership = steps.profile(job, checks, code, found.builder)
+        for m in measured:
+            claims = checks.stock[m.shape.name]
+            found.figures.append(figures.conclude(problem, solution, m, claims, options.baselines))
+
+
+@contextlib.contextmanager
+def evaluate(job: Job) -> Iterator[Verdict]:
+    """The workers are cleared away once the caller has passed the verdict on.
+
+    Raises a `KbenchError` when the fault is not the solution's.
+    """
+    room = Room.SHARED
+    while True:
+        with ExitStack() as held:
+            found = Results(room)
+            try:
+                _run_stages(job, found, held)
+                job.stages.enter("done")
+            except _FAULTS as fault:
+                if more := blame.more_room(job, found, fault):
+                    room = more
+                    continue
+                found.failure = blame.failure(job, found, fault)
+            yield report.verdict(job, found)
+            return
+
+
+def audit_problem(job: Job) -> list[str]:
+    """All that the problem cannot tell apart."""
+    room = Room.ALONE
+    while True:
+        with steps.admitted(job, room) as visit, job.problems.use(job.setting(room)) as problem:
+            found = Results(room, visit=visit)
+            try:
+                quick = audit.prepare(problem)
+                with problem.admitted():
+                    return quick + audit.Audit(problem).thorough()
+            except _FAULTS as fault:
+                if not (more := blame.more_room(job, found, fault)):
+                    raise blame.not_the_solution(job, fault) from None
+                room = more

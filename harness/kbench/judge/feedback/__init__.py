@@ -1,0 +1,1 @@
+"""Words on what went wrong. Nothing here changes a status."""

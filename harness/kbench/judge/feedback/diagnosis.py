@@ -1,0 +1,139 @@
+"""Put a failed check into words."""
+
+import contextlib
+
+import torch
+
+from kbench.judge.correctness import compare
+from kbench.judge.correctness.calibration import Calibration
+from kbench.judge.correctness.comparison import Output
+from kbench.judge.correctness.plans import Trial
+from kbench.judge.feedback import patterns
+from kbench.judge.feedback.patterns import Evidence, Pattern
+from kbench.judge.prepared import PreparedProblem
+from kbench.judge.workers.calls import Call
+from kbench.judge.workers.reference import forward_only
+from kbench.judge.workers.worker import Raised
+from kbench.protocol.layout import raw
+from kbench.protocol.messages import Vary
+from kbench.schema.feedback import error
+from kbench.schema.verdict import Feedback
+
+_PLAIN_TYPES = ("Tensor", "Parameter")
+_KEPT_BYTES = 64 << 20
+MAX_RERUN_BYTES = 1 << 30  # Beyond this, trying mistakes would keep the author waiting.
+_MASK_STORES = "Guard each store with a bounds check or a mask, as well as each load."
+
+
+class Diagnosis:
+    def __init__(self, problem: PreparedProblem, calibration: Calibration) -> None:
+        self._problem, self._calibration, self._device = problem, calibration, problem.card.device
+        self._previous: dict[str, torch.Tensor] = {}
+
+    def remember(self, call: Call) -> None:
+        """The solution's answer to the call before, which a stale one would equal."""
+        results = call.outputs | call.gradients
+        self._previous = {name: y for name, y in results.items() if y.nbytes <= _KEPT_BYTES}
+
+    def wrong_values(self, trial: Trial, output: Output, complaint: str | None) -> Feedback:
+        """`complaint` is that of the problem's own rule, if that decided."""
+        subject = f"`{output.name}`"
+        if output.is_gradient:
+            subject = f"The gradient of `{output.name.removesuffix('.grad')}`"
+        message = f"{subject} is wrong on {_where(trial)}: {complaint or self.extent(output)}."
+        found: list[Pattern] = []
+        with contextlib.suppress(torch.OutOfMemoryError, Raised):  # The verdict stands without.
+            if not (complaint and trial.inputs.weights.described.has_checker) and not output.right:
+                evidence = self._gather(trial, output)
+                message += f" {patterns.worst(evidence)}"
+                found = self._explain(trial, output, evidence)
+        message = " ".join([message, *(pattern.finding for pattern in found)])
+        hint = " ".join(dict.fromkeys(pattern.hint for pattern in found))
+        general = "derivative of the reference's" if output.is_gradient else "reference's"
+        return error("wrong_values", message, hint or f"Compare each step with the {general} forward.")
+
+    @staticmethod
+    def extent(output: Output) -> str:
+        """Only the limits that were broken."""
+        errors, limit = output.errors, output.limit.l2
+        broken = []
+        if errors.wrong:
+            broken.append(f"{errors.wrong:,} of {errors.elements:,} elements are beyond the limit")
+        if limit is not None and errors.l2 > limit:
+            broken.append(f"the error as a whole is {errors.l2:.2g} (limit {limit:.2g})")
+        return ", and ".join(broken)
+
+    @staticmethod
+    def changed_input(trial: Trial, position: int) -> Feedback:
+        given, found = trial.inputs.tensors[position], trial.actual.changed[position]
+        count = int((raw(given) != raw(found)).count_nonzero())
+        return error(
+            "changed_input",
+            f"The solution changed {count:,} elements of its input {position} (shape "
+            f"{list(given.shape)}) on {_where(trial)}. The reference leaves that input alone.",
+            "Write to a new tensor instead of in place, and check for stores out of bounds.",
+        )
+
+    @staticmethod
+    def unwritten_input(trial: Trial, position: int) -> Feedback:
+        given, wanted = trial.inputs.tensors[position], trial.expected.changed[position]
+        count = int((raw(given) != raw(wanted)).count_nonzero())
+        return error(
+            "input_not_written",
+            f"The reference writes {count:,} elements of its input {position} (shape "
+            f"{list(given.shape)}) on {_where(trial)}. The solution leaves that input alone.",
+            "Write them in place too: the caller goes on using that tensor.",
+        )
+
+    @staticmethod
+    def stray_writes(trial: Trial) -> list[Feedback]:
+        found, actual = [], trial.actual
+        if actual.overrun:
+            found.append(
+                f"stores up to {actual.overrun.elements:,} elements past the end of a tensor of "
+                f"shape {actual.overrun.shape} that it allocated"
+            )
+        if (position := actual.damaged_gap) is not None and position < len(trial.inputs.tensors):
+            shape = list(trial.inputs.tensors[position].shape)
+            found.append(f"stores outside its input {position} (shape {shape})")
+        return [
+            error("out_of_bounds", f"The solution {words}, on {_where(trial)}.", _MASK_STORES)
+            for words in found
+        ]
+
+    def _gather(self, trial: Trial, output: Output) -> Evidence:
+        wrong = torch.zeros_like(output.expected, dtype=torch.bool)
+        compare.measure(output.actual, output.expected, output.limit, self._device, mark=wrong)
+        lookalikes = {f"input {n}, unchanged": x for n, x in enumerate(trial.inputs.tensors)}
+        others = trial.expected.outputs | trial.expected.gradients
+        lookalikes |= {f"the expected `{n}`": y for n, y in others.items() if n != output.name}
+        if output.name in self._previous:
+            stale = "its answer to the call before, which had other inputs"
+            lookalikes[stale] = self._previous[output.name]
+        sides = (output.actual, output.expected, wrong, output.limit, output.errors.l2)
+        return Evidence(*sides, lookalikes, self._device)
+
+    def _explain(self, trial: Trial, output: Output, evidence: Evidence) -> list[Pattern]:
+        if output.name in trial.expected.outputs:
+            if (kind := trial.actual.leaves[output.name].type) not in _PLAIN_TYPES:
+                hint = "Only a tensor's memory counts: do the work in forward, and return a plain one."
+                return [Pattern(f"It is a tensor subclass, {kind}.", hint)]
+            if cause := self._known_mistake(trial, output, evidence):
+                return [cause]
+        return patterns.find(evidence)
+
+    def _known_mistake(self, trial: Trial, output: Output, evidence: Evidence) -> Pattern | None:
+        """Make common mistakes with the reference, and see which gives the same output."""
+        if trial.inputs.bytes + output.expected.nbytes > MAX_RERUN_BYTES:
+            return None
+        inputs, expected = forward_only(trial.inputs), Call(trial.expected.outputs)
+        for number, words in enumerate(self._problem.reference.mistakes(inputs)):
+            variant = Vary(kind="mistake", number=number)
+            made = self._calibration.run(variant, inputs, expected, trial.earlier) or {}
+            if output.name in made and evidence.matches(output.actual, made[output.name]):
+                return Pattern(*words)
+        return None
+
+
+def _where(trial: Trial) -> str:
+    return f"{trial.plan}" + f", at call {len(trial.earlier) + 1} from its start" * bool(trial.earlier)

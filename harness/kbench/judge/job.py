@@ -1,0 +1,109 @@
+"""What an evaluation is given, what it finds, and how it spends its time."""
+
+import contextlib
+import enum
+import secrets
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from kbench import sandbox
+from kbench.errors import MachineError
+from kbench.judge.correctness.checks import Checks
+from kbench.judge.prepared import PreparedProblems, Setting
+from kbench.judge.profiling.ownership import Ownership
+from kbench.judge.sharing.card import SharedCard, Visit
+from kbench.judge.timing.figures import Figures
+from kbench.judge.workers.builder import Builder
+from kbench.judge.workers.supply import Supply
+from kbench.judge.workers.worker import Worker
+from kbench.protocol.session import Submit
+from kbench.schema.feedback import Failed
+from kbench.schema.verdict import Feedback, Stage
+
+
+class Room(enum.IntEnum):
+    """An evaluation that lacks memory or time starts again with the next of these."""
+
+    SHARED = 0
+    ALONE = 1
+    LOW_MEMORY = 2  # Alone, with the judge's tensors on the host and one side's memory at a time.
+
+
+class Stages:
+    """Tells the client of each stage, and books the time. All that is not booked was queueing."""
+
+    def __init__(self, tell: Callable[[str, str], None], clock: Callable[[], float]) -> None:
+        self.reached: Stage = "source"
+        self._tell, self._clock = tell, clock
+        self._began, self._since, self._activity = time.monotonic(), clock(), "source"
+        self._seconds: dict[str, float] = {}
+
+    def enter(self, stage: Stage, detail: str = "") -> None:
+        self.reached = stage
+        self._switch(stage, detail)
+
+    @contextlib.contextmanager
+    def meanwhile(self, activity: str) -> Iterator[None]:
+        before = self._activity
+        self._switch(activity, "")
+        try:
+            yield
+        finally:
+            self._switch(before, None)
+
+    def seconds(self) -> dict[str, float]:
+        self._switch("done", None)
+        total = time.monotonic() - self._began
+        booked = {name: s for name, s in self._seconds.items() if name not in ("queue", "done")}
+        booked |= {"queue": max(total - sum(booked.values()), 0), "total": total}
+        return {name: round(seconds, 3) for name, seconds in booked.items()}
+
+    def _switch(self, activity: str, detail: str | None) -> None:
+        now = self._clock()
+        self._seconds[self._activity] = self._seconds.get(self._activity, 0) + now - self._since
+        self._activity, self._since = activity, now
+        if detail is not None:
+            self._tell(activity, detail)
+
+
+class Job:
+    def __init__(
+        self, submit: Submit, card: SharedCard, supply: Supply, problems: PreparedProblems, stages: Stages
+    ) -> None:
+        self.request, self.options, self._access = submit.request, submit.request.options, submit.access
+        self.card, self.supply, self.problems, self.stages = card, supply, problems, stages
+        self.seed = self.options.seed or secrets.token_hex(16)
+        self.guards = sandbox.available_guards() if self.options.sandbox else frozenset({"limits"})
+        if self.options.sandbox and not sandbox.sufficient(self.guards):
+            raise MachineError(
+                f"This machine cannot confine a solution (it offers: {', '.join(sorted(self.guards))}). "
+                "Run `kbench doctor` for the remedy, or pass --no-sandbox for code that you trust."
+            )
+
+    def setting(self, room: Room) -> Setting:
+        return Setting(
+            self.request.problem,
+            self._access,
+            self.options.cast,
+            self.options.rules,
+            self.request.backward,
+            self.guards,
+            low_memory=room is Room.LOW_MEMORY,
+        )
+
+
+@dataclass
+class Results:
+    """What the stages of one attempt have returned so far."""
+
+    room: Room
+    builder: Builder | None = None
+    visit: Visit | None = None
+    worker: Worker | None = None  # The solution's, once its code may have run.
+    audit: list[str] = field(default_factory=list)
+    checks: Checks | None = None
+    remarks: list[Feedback] = field(default_factory=list)
+    ownership: Ownership | None = None
+    figures: list[Figures] = field(default_factory=list)
+    failure: Failed | None = None

@@ -1,0 +1,217 @@
+"""A problem as the judge keeps it between evaluations.
+
+All that is kept follows from the problem and the machine alone, never from a solution or from an
+evaluation's seed. So a verdict is the same whether or not its problem was prepared already.
+"""
+
+import contextlib
+import hashlib
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import torch
+
+from kbench.errors import ProblemError
+from kbench.judge.sharing.card import SharedCard
+from kbench.judge.sharing.turns import Gate
+from kbench.judge.workers.calls import Call, Inputs
+from kbench.judge.workers.reference import Changes, Reference
+from kbench.judge.workers.supply import Supply
+from kbench.judge.workers.worker import Raised, Worker
+from kbench.protocol import messages as m
+from kbench.protocol.session import Access
+from kbench.schema.problem import Problem, Shape
+from kbench.schema.verdict import PrecisionName, Rules
+
+if TYPE_CHECKING:
+    from kbench.judge.correctness.compare import Errors
+    from kbench.judge.timing.baseline import Baseline
+
+_LARGE_BYTES = 1 << 30
+_KEPT_SHARE = 0.15  # Of the card's memory, for problems that no evaluation uses.
+
+
+@dataclass(frozen=True)
+class Setting:
+    """All of a request that bears on the reference."""
+
+    problem: Problem
+    access: Access
+    precision: PrecisionName
+    rules: Rules
+    backward: bool
+    guards: frozenset[str]
+    low_memory: bool = False
+
+    @property
+    def key(self) -> str:
+        text = (self.problem.name, self.problem.sha256, self.problem.mistakes)
+        return repr((text, replace(self, problem=None, guards=sorted(self.guards))))  # type: ignore[arg-type]
+
+    def load_command(self, *, with_access: bool) -> m.LoadProblem:
+        return m.LoadProblem(
+            source=self.problem.source,
+            precision=self.precision,
+            folder=self.access.folder if with_access else None,
+            environment=self.access.hub_environment | (self.access.environment if with_access else {}),
+        )
+
+
+def derive(secret: str, label: str) -> int:
+    """Each draw has a seed of its own, and none can be worked out from another."""
+    return int.from_bytes(hashlib.sha256(f"{secret}/{label}".encode()).digest()[:8]) >> 1
+
+
+class PreparedProblem:
+    def __init__(self, setting: Setting, card: SharedCard, supply: Supply) -> None:
+        self.setting, self.problem, self.card, self._supply = setting, setting.problem, card, supply
+        self.seed = setting.problem.sha256  # For the draws by which the problem itself is studied.
+        perturb = derive(self.seed, "weights") if setting.rules == "kbench" else None
+        self.reference = Reference(self._start_worker, card, perturb, low_memory=setting.low_memory)
+        self.preparing = Gate(card.turns)
+        self.users = 0
+        # What `correctness.audit.prepare` finds.
+        self.audit: list[str] | None = None
+        self.sequence_length = 0  # How many calls a model with state gets from each start.
+        self.footprint = 0  # The bytes that an evaluation is expected to need.
+        # What is worked out when it is first needed.
+        self.usual_errors: dict[str, dict[str, Errors]] = {}
+        self.baselines: dict[str, Baseline] = {}
+        self._tracked: dict[str, list[tuple[str, int, int, torch.dtype]]] = {}
+
+    @property
+    def resident_bytes(self) -> int:
+        return self.card.device.worker_bytes + 2 * self.reference.weight_bytes
+
+    def draw(
+        self, shape: Shape, secret: str, label: str, changes: Changes = (), *, forward_only: bool = False
+    ) -> Inputs:
+        weights, arguments = self.reference.weights(shape.init), shape.arguments(self.card.device.name)
+        seed = derive(secret, f"{shape.name}/{label}")
+        inputs = self.reference.draw(weights, arguments, seed, changes)
+        if self.setting.backward and not forward_only:
+            inputs = self._with_output_gradients(inputs, shape, derive(secret, f"gradients/{seed}"))
+        return inputs
+
+    def for_timing(self, inputs: Inputs, shape: Shape) -> Inputs:
+        if not self.setting.low_memory:
+            return inputs
+        return replace(inputs, spare=self.draw(shape, self.seed, "spare"))
+
+    def note_size(self, inputs: Inputs, call: Call) -> None:
+        """Both workers and the judge hold each tensor, and a second hearing holds more."""
+        peak = max(filter(None, call.peak_bytes), default=call.bytes)
+        copies = 6 if inputs.bytes <= _LARGE_BYTES else 4
+        need = copies * inputs.bytes + 3 * call.bytes + 2 * peak + 2 * inputs.weights.bytes
+        self.footprint = max(self.footprint, need)
+
+    @contextlib.contextmanager
+    def admitted(self, at_least: int = 0) -> Iterator[None]:
+        """Wait for room on the card. Afterwards, large buffers go unless another needs them."""
+        with self.card.memory.hold(max(self.footprint, at_least)):
+            try:
+                yield
+            except BaseException:
+                self.tidy(always=True)
+                raise
+            self.tidy(always=False)
+
+    def tidy(self, *, always: bool) -> None:
+        if self.footprint > _LARGE_BYTES and (always or self.users == 1):
+            with contextlib.suppress(Exception):  # Then the worker is broken, and is replaced.
+                self.reference.release()
+            self.card.device.empty_cache()
+
+    def _start_worker(self) -> Worker:
+        access = self.setting.access
+        worker = self._supply.worker(self.setting.guards, [*access.models, *access.own])
+        refusal = m.Library(failure="A problem cannot build extensions: use torch's operators.")
+        worker.handlers[m.WantBuild] = lambda _: worker.post(refusal)
+        command = self.setting.load_command(with_access=True)
+        try:
+            worker.ask(command.model_copy(update={"mistakes": self.problem.mistakes}))
+        except BaseException:
+            worker.close()
+            raise
+        return worker
+
+    def _with_output_gradients(self, inputs: Inputs, shape: Shape, seed: int) -> Inputs:
+        inputs = replace(inputs, differentiate=True)
+        if shape.name not in self._tracked:
+            self._tracked[shape.name] = self._find_tracked(inputs)
+        device = self.card.device.name
+        noise = torch.Generator(device).manual_seed(seed)
+        late = [
+            (name, position, torch.randn(count, dtype=dtype, device=device, generator=noise))
+            for name, position, count, dtype in self._tracked[shape.name]
+        ]
+        storage = "cpu" if self.setting.low_memory else device
+        return replace(inputs, output_gradients=[(n, at, y.to(storage)) for n, at, y in late])
+
+    def _find_tracked(self, inputs: Inputs) -> list[tuple[str, int, int, torch.dtype]]:
+        with self.differentiable():
+            call = self.reference.call(inputs)
+        tracked = [
+            (name, position, max(y.numel(), 1), y.dtype if y.itemsize > 1 else torch.float32)
+            for position, (name, y) in enumerate(call.outputs.items())
+            if call.leaves[name].tracked
+        ]
+        if not tracked:
+            raise self._not_differentiable("no output depends on a floating-point input or weight")
+        return tracked
+
+    @contextlib.contextmanager
+    def differentiable(self) -> Iterator[None]:
+        """Around calls that worked without gradients."""
+        try:
+            yield
+        except Raised as fault:
+            if fault.out_of_memory or not fault.error.by_user:
+                raise
+            raise self._not_differentiable(str(fault)[:500]) from None
+
+    def _not_differentiable(self, why: str) -> ProblemError:
+        return ProblemError(
+            f"The problem {self.problem.name} cannot be differentiated ({why}). "
+            "Judge it without --backward."
+        )
+
+
+class PreparedProblems:
+    """Those that are in use, and as many of the latest others as the card's memory allows."""
+
+    def __init__(self, card: SharedCard, supply: Supply) -> None:
+        self._card, self._supply = card, supply
+        self._mutex = threading.Lock()
+        self._problems: dict[str, PreparedProblem] = {}
+
+    @contextlib.contextmanager
+    def use(self, setting: Setting) -> Iterator[PreparedProblem]:
+        with self._mutex:
+            problem = self._problems.pop(setting.key, None)
+            problem = problem or PreparedProblem(setting, self._card, self._supply)
+            self._problems[setting.key] = problem
+            problem.users += 1
+        try:
+            yield problem
+        finally:
+            with self._mutex:
+                problem.users -= 1
+            self.trim(int(_KEPT_SHARE * self._card.total_bytes))
+
+    def trim(self, kept_bytes: int) -> None:
+        """Close unused problems, the oldest first."""
+        with self._mutex:
+            unused = [(key, p) for key, p in reversed(self._problems.items()) if not p.users]
+            dropped, count = [], 0
+            for key, problem in unused:
+                kept_bytes, count = kept_bytes - problem.resident_bytes, count + 1
+                ready = problem.audit is not None
+                if kept_bytes < 0 or count > self._card.device.max_evaluations or not ready:
+                    dropped.append(self._problems.pop(key))
+        for problem in dropped:
+            problem.reference.close()
+        if dropped:
+            self._card.device.empty_cache()

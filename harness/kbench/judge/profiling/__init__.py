@@ -1,0 +1,1 @@
+"""Whose kernels ran."""

@@ -1,0 +1,124 @@
+"""The one writer of the verdict."""
+
+import contextlib
+import functools
+import importlib.metadata
+import platform
+import secrets
+from datetime import UTC, datetime
+from hashlib import sha256
+
+import torch
+
+import kbench
+from kbench import build
+from kbench.judge.job import Job, Results, Room
+from kbench.protocol.session import Builds
+from kbench.schema import stats, text
+from kbench.schema.feedback import note
+from kbench.schema.verdict import Feedback, Identity, Machine, Precision, Status, Verdict
+
+_LOG_CHARACTERS = 32000
+_SUCCESS: dict[str, Status] = {"full": "passed", "check": "correct", "compile": "compiled"}
+
+
+@functools.cache
+def versions() -> dict[str, str]:
+    found = {"kbench": kbench.__version__, "python": platform.python_version()}
+    found |= {"torch": str(torch.__version__), "cuda": torch.version.cuda or ""}
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        found["triton"] = importlib.metadata.version("triton")
+    return {name: version for name, version in (found | build.toolchain()).items() if version}
+
+
+def verdict(job: Job, found: Results) -> Verdict:
+    """It ends the solution's process, to have all that it printed."""
+    request, options, card, now = job.request, job.options, job.card.card, datetime.now(UTC)
+    builds = found.builder.builds if found.builder else Builds()
+    printed = found.worker.process.finish().output if found.worker else ""
+    status = found.failure.status if found.failure else _SUCCESS[options.mode]
+    timings = [] if found.failure else [figures.timing for figures in found.figures]
+    combined = stats.combine([(t.speedup, *t.interval) for t in timings]) if timings else None
+    feedback = _feedback(job, found, builds, status)
+    unranked = _unranked_reason(job, found, status, feedback)
+    stage = job.stages.reached
+    return Verdict(
+        status=status,
+        speedup=combined and combined[0],
+        interval=combined and combined[1:],
+        ranked=unranked is None,
+        unranked_reason=unranked,
+        summary=_summary(found, status, combined and combined[0], unranked),
+        feedback=feedback,
+        stage="build" if status == "compile_error" and builds.errors and stage == "load" else stage,
+        id=f"{now:%Y%m%d-%H%M%S-%f}"[:-3] + f"-{secrets.token_hex(4)}",
+        created=now,
+        problem=Identity(name=request.problem.name, sha256=request.problem.sha256),
+        solution=Identity(name=request.name, sha256=sha256(request.source.encode()).hexdigest()),
+        mode=options.mode,
+        backward=request.backward,
+        rules=options.rules,
+        precision=Precision(name=options.cast, matmul_tf32=options.cast == "tf32"),
+        seed=job.seed,
+        machine=Machine(
+            device=card.device,
+            card=card.name,
+            versions=versions() | ({"driver": card.driver} if card.driver else {}),
+            sandbox=sorted(job.guards),
+        ),
+        builds=builds.records,
+        stock_passed=found.checks and found.checks.stock_passed,
+        cases=found.checks.cases if found.checks else [],
+        timings=timings,
+        own_kernel_share=found.ownership and found.ownership.share,
+        kernels=found.ownership.kernels if found.ownership else [],
+        audit=found.audit,
+        seconds=job.stages.seconds(),
+        log=text.printable(text.shorten(builds.log + printed, _LOG_CHARACTERS)),
+    )
+
+
+def _feedback(job: Job, found: Results, builds: Builds, status: Status) -> list[Feedback]:
+    items = [*(found.failure.feedback if found.failure else ()), *found.remarks]
+    items += found.checks.remarks if found.checks else ()
+    items += found.ownership.remarks if found.ownership else ()
+    items += [remark for figures in found.figures for remark in figures.remarks]
+    for failed in () if status == "compile_error" else builds.errors:
+        message = f"A build failed, and the solution went on without it: {failed.message}"
+        items.append(failed.model_copy(update={"level": "warning", "message": message}))
+    if found.room is Room.LOW_MEMORY and not found.failure:
+        message = "The card's memory was short, so the two sides took turns in holding theirs."
+        items.append(note("lean", message))
+    if not job.card.device.is_accelerator and found.checks and found.checks.cases:
+        small = any(shape.cpu for shape in job.request.problem.timed)
+        where = "on one core of the CPU" + ", at the problem's small shapes" * small
+        items.append(note("cpu", f"This ran {where}. It says nothing of speed on a GPU."))
+    lines = job.request.source.split("\n")
+    for item in items:
+        if item.line is not None and not 0 < item.line <= len(lines):
+            item.line = None
+        if item.line and not item.excerpt:
+            item.excerpt = text.printable(lines[item.line - 1][:300])
+    return items
+
+
+def _unranked_reason(job: Job, found: Results, status: Status, feedback: list[Feedback]) -> str | None:
+    if found.failure:
+        return f"its status is {status}"
+    if not found.ownership:
+        return "it was not timed"
+    if job.options.stock_only:
+        return "only the problem's own inputs were checked"
+    if any(item.code == "lower_precision" for item in feedback):
+        return "it computes in a lower precision than the problem's"
+    reasons = [found.ownership.unranked_reason, *(figures.unconfirmed for figures in found.figures)]
+    return next(filter(None, reasons), None)
+
+
+def _summary(found: Results, status: Status, speedup: float | None, unranked: str | None) -> str:
+    if found.failure:
+        return text.shorten(found.failure.feedback[0].message, 600)
+    if speedup is None:
+        return "It builds; nothing was run." if status == "compiled" else "It is right; it was not timed."
+    summary = f"It is right, at {speedup:.3g}× the reference's speed."
+    return f"{summary} It is not ranked: {unranked}." if unranked else summary

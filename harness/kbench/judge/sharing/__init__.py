@@ -1,0 +1,1 @@
+"""How evaluations share one card: admission, memory, and turns for timing."""

@@ -1,0 +1,114 @@
+"""One card as its evaluations share it: who may be on it, and with how much memory."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from kbench.devices.base import Clock
+from kbench.devices.cards import Card
+from kbench.devices.registry import DEVICES
+from kbench.errors import MachineError
+from kbench.judge.correctness import compare
+from kbench.judge.sharing.turns import Gate, Turns
+from kbench.storage.locks import Lock
+
+_POLL_S = 0.01
+_WORKERS_PER_SLOT = 7  # So that contexts take under a third of a small card.
+_ADMITTED_SHARE = 0.62  # The rest is for contexts, and for problems that stay prepared.
+_SHORT_SHARE = 0.05
+
+
+@dataclass(eq=False)
+class Visit:
+    """One attempt at an evaluation, from its admission on."""
+
+    had_company: bool = False
+
+
+class SharedCard:
+    clock: Clock
+    total_bytes: int
+    memory: Gate  # By the bytes that an evaluation is expected to need.
+
+    def __init__(self, card: Card) -> None:
+        self.card, self.device, self.turns = card, DEVICES[card.device](card.id), Turns()
+        self._slots: Gate | None = None
+        self._opening = Gate(self.turns)
+        self._mutex = threading.Lock()
+        self._visits: set[Visit] = set()
+        self._lock, self._queue = (Lock(card.device, card.id, kind) for kind in ("use", "queue"))
+
+    @property
+    def visitors(self) -> int:
+        return len(self._visits)
+
+    @property
+    def is_open(self) -> bool:
+        return self._slots is not None
+
+    def is_short_of_memory(self) -> bool:
+        return self.is_open and self.device.memory()[0] < _SHORT_SHARE * self.total_bytes
+
+    @contextlib.contextmanager
+    def admit(self, *, alone: bool) -> Iterator[Visit]:
+        slots, visit = self._open(), Visit()
+        with slots.hold(slots.capacity if alone else 1):
+            try:
+                self._join(visit)
+                self.device.memory()
+                yield visit
+            finally:
+                with self._mutex:
+                    self._visits.discard(visit)
+                    if not self._visits:
+                        self._lock.release()
+
+    def alone(self, *, own_solution_too: bool = False) -> contextlib.AbstractContextManager[None]:
+        return self.turns.alone(self.clock.device_is_idle, own_solution_too=own_solution_too)
+
+    def _open(self) -> Gate:
+        """Not before it is needed: compiling takes no memory of the card."""
+        if self._slots:
+            return self._slots
+        with self._opening.hold():
+            if self._slots is None:
+                device = self.device
+                if device.is_accelerator and not torch.version.cuda:
+                    raise MachineError(
+                        f"This torch ({torch.__version__}) was built without CUDA. "
+                        "Install a CUDA build, or pass --device cpu."
+                    )
+                self.total_bytes = device.memory()[1]
+                self.clock = device.clock()
+                sample = torch.ones(2, 32, device=device.name)  # This loads the judge's kernels.
+                compare.measure(sample, sample, compare.Limit(1, 1), device)
+                self.memory = Gate(self.turns, int(_ADMITTED_SHARE * self.total_bytes))
+                fit = self.total_bytes // (_WORKERS_PER_SLOT * device.worker_bytes)
+                self._slots = Gate(self.turns, max(min(device.max_evaluations, fit), 1))
+            return self._slots
+
+    def _join(self, visit: Visit) -> None:
+        """Other kbench processes get the card in turn. One that waits for it holds `_queue`."""
+        if self._try_to_join(visit):
+            return
+        try:
+            with self.turns.seat.queueing(), self.turns.waiting():
+                while not self._try_to_join(visit):
+                    time.sleep(_POLL_S)
+                    self.turns.check()
+        finally:
+            self._queue.release()
+
+    def _try_to_join(self, visit: Visit) -> bool:
+        with self._mutex:
+            if not self._queue.try_acquire() or not self._lock.try_acquire():
+                return False
+            self._queue.release()
+            self._visits.add(visit)
+            for present in self._visits:
+                present.had_company |= len(self._visits) > 1
+            return True

@@ -1,0 +1,206 @@
+"""Evaluations share a card, except while one of them is timed.
+
+Each evaluation is a thread. It is *busy* while it runs the judge's code, and it stops being busy
+wherever it waits. One that wants the card alone waits until no other is busy, stops the workers
+that they wait for, and keeps them from becoming busy until it is done.
+"""
+
+import contextlib
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from kbench.errors import Cancelled
+from kbench.sandbox import Confined
+
+POLL_S = 0.05
+_DRAIN_S = 10  # For the kernels of a stopped worker to end.
+_KILLED_S = 3  # For those of a killed one.
+
+
+class Evicted(Exception):
+    """This evaluation kept the card from another's timing. It must start again, alone."""
+
+
+@dataclass(eq=False)
+class Seat:
+    """One evaluation's place at the card."""
+
+    is_cancelled: Callable[[], bool]
+    queueing: Callable[[], contextlib.AbstractContextManager[None]]
+    running: set[Confined] = field(default_factory=set)  # Workers that owe it a reply.
+    solution: Confined | None = None  # Once that has loaded a solution.
+    evicted: bool = False
+
+
+class Turns:
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._local = threading.local()
+        self._seats: set[Seat] = set()
+        self._busy: set[Seat] = set()
+        self._queue: deque[Seat] = deque()  # Its first has the card, or is about to.
+        self._owned_s, self._owned_since = 0.0, 0.0
+        self._stopped: set[Confined] = set()
+
+    @property
+    def seat(self) -> Seat:
+        """The calling thread's."""
+        return self._local.seat
+
+    @contextlib.contextmanager
+    def seated(self, seat: Seat) -> Iterator[None]:
+        self._local.seat, self._local.owned_s = seat, 0.0
+        with self._changed:
+            self._seats.add(seat)
+        self._become_busy()
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._seats.remove(seat)
+                self._busy.discard(seat)
+                self._changed.notify_all()
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Around anything that blocks. Others may be timed meanwhile."""
+        if self.seat not in self._busy:  # It has the card to itself, or waits already.
+            yield
+            return
+        with self._changed:
+            self._busy.remove(self.seat)
+            self._changed.notify_all()
+        try:
+            yield
+        finally:
+            self._become_busy()
+
+    def check(self) -> None:
+        """To be called now and then while waiting."""
+        if self.seat.evicted:
+            raise Evicted
+        if self.seat.is_cancelled():
+            raise Cancelled("The evaluation was cancelled.")
+
+    def clock(self) -> float:
+        """Seconds, which stand still while another evaluation has the card."""
+        with self._changed:
+            now = time.monotonic()
+            if self._owned_since and self._queue[0] is not self.seat:
+                now = self._owned_since
+            return now - self._owned_s + self._local.owned_s
+
+    @contextlib.contextmanager
+    def alone(self, is_idle: Callable[[], bool], *, own_solution_too: bool) -> Iterator[None]:
+        """Have the card, once `is_idle` says that the work of the others has drained."""
+        seat = self.seat
+        with self.waiting():
+            try:
+                with self._changed:
+                    self._queue.append(seat)
+                    while self._queue[0] is not seat or self._busy:
+                        self._changed.wait(POLL_S)
+                        self.check()
+                    self.check()
+                    self._owned_since = time.monotonic()
+                    others = self._seats - {seat}
+                for process in {p for other in others for p in other.running} - self._stopped:
+                    process.pause()
+                    self._stopped.add(process)
+                self._drain(others, is_idle, own_solution_too and seat.solution is not None)
+                yield
+            finally:
+                self._give_back(seat)
+
+    def _drain(self, others: set[Seat], is_idle: Callable[[], bool], own_solution: bool) -> None:
+        def drains(patience: float) -> bool:
+            deadline = time.monotonic() + patience
+            while not (idle := is_idle()) and time.monotonic() < deadline:
+                self.check()
+            return idle
+
+        # Whoever waits for a reply is likelier to be the cause than one that is between calls.
+        groups = [[o for o in others if o.running], [o for o in others if o.solution]]
+        if drains(_DRAIN_S if any(groups) or own_solution else 0):
+            return
+        for group in filter(None, groups):
+            for other in group:
+                other.evicted = True
+                for process in filter(None, (*other.running, other.solution)):
+                    process.kill()
+            if drains(_KILLED_S):
+                return
+        if own_solution:
+            raise Evicted
+
+    def _give_back(self, seat: Seat) -> None:
+        with self._changed:
+            if self._queue[0] is seat and self._owned_since:
+                held, self._owned_since = time.monotonic() - self._owned_since, 0.0
+                self._owned_s += held
+                self._local.owned_s += held
+            self._queue.remove(seat)
+            while self._stopped and not self._queue:
+                self._stopped.pop().resume()
+            self._changed.notify_all()
+
+    def _become_busy(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._queue)
+            self._busy.add(self.seat)
+
+
+class Gate:
+    """Admits amounts up to a capacity, in the order of asking. A holder may enter again."""
+
+    def __init__(self, turns: Turns, capacity: int = 1) -> None:
+        self.capacity, self._turns = capacity, turns
+        self._changed = threading.Condition()
+        self._queue: deque[Seat] = deque()
+        self._held: dict[Seat, int] = {}
+
+    def has_room(self, amount: int) -> bool:
+        """For the caller to hold `amount` in place of what it holds."""
+        with self._changed:
+            return not self._queue and self._fits(self._turns.seat, amount)
+
+    def resize(self, amount: int) -> None:
+        """Change what the caller holds, without waiting."""
+        with self._changed:
+            self._held[self._turns.seat] = amount
+            self._changed.notify_all()
+
+    @contextlib.contextmanager
+    def hold(self, amount: int = 1) -> Iterator[None]:
+        """An amount above the capacity is admitted alone."""
+        seat = self._turns.seat
+        if seat in self._held:
+            yield
+            return
+        try:
+            self._enter(seat, amount)
+            yield
+        finally:
+            with self._changed:
+                self._held.pop(seat, None)
+                self._changed.notify_all()
+
+    def _enter(self, seat: Seat, amount: int) -> None:
+        queueing = contextlib.nullcontext() if self.has_room(amount) else seat.queueing()
+        with queueing, self._turns.waiting(), self._changed:
+            self._queue.append(seat)
+            try:
+                while self._queue[0] is not seat or not self._fits(seat, amount):
+                    self._changed.wait(POLL_S)
+                    self._turns.check()
+                self._held[seat] = amount
+            finally:
+                self._queue.remove(seat)
+                self._changed.notify_all()
+
+    def _fits(self, seat: Seat, amount: int) -> bool:
+        others = [held for holder, held in self._held.items() if holder is not seat]
+        return not others or sum(others) + amount <= self.capacity

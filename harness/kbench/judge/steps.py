@@ -1,0 +1,141 @@
+"""The small steps between the stages of `evaluate.py`."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+from kbench.judge import blame, report
+from kbench.judge.correctness import audit, precision
+from kbench.judge.correctness.checks import Checks
+from kbench.judge.job import Job, Results, Room
+from kbench.judge.prepared import PreparedProblem
+from kbench.judge.profiling import ownership
+from kbench.judge.profiling import profile as profiler
+from kbench.judge.sharing.card import Visit
+from kbench.judge.timing import baseline, measure
+from kbench.judge.workers.builder import Builder
+from kbench.judge.workers.model import RemoteModel
+from kbench.judge.workers.solution import SolutionLoader
+from kbench.judge.workers.worker import Raised, Worker
+from kbench.protocol import messages as m
+from kbench.schema.feedback import Failed, note, warning
+from kbench.schema.solution import Solution
+from kbench.schema.verdict import Feedback
+
+
+def await_builds(job: Job, builder: Builder) -> None:
+    if builder.building:
+        with job.stages.meanwhile("build"):
+            builder.await_foretold()
+
+
+@contextlib.contextmanager
+def admitted(job: Job, room: Room) -> Iterator[Visit]:
+    if not job.card.is_open:
+        job.supply.restock(2)  # Their contexts start beside the judge's own.
+    with job.card.admit(alone=room is not Room.SHARED) as visit:
+        if room is not Room.SHARED:
+            job.problems.trim(0)
+            job.supply.clear()
+        yield visit
+
+
+def prepare_early(job: Job, problem: PreparedProblem) -> None:
+    """All that is subtracted or compared against, before any of the solution's code has run."""
+    job.stages.enter("reference")
+    audit.prepare(problem)
+    if job.options.mode == "full" and not baseline.is_prepared(problem):
+        with problem.card.memory.hold(problem.footprint), card_alone(problem):
+            pass
+
+
+@contextlib.contextmanager
+def card_alone(problem: PreparedProblem) -> Iterator[None]:
+    with problem.reference.held(), problem.card.alone(own_solution_too=not baseline.is_prepared(problem)):
+        baseline.prepare(problem)
+        yield
+
+
+def load_solution(job: Job, found: Results, solution: Solution, held: ExitStack) -> SolutionLoader:
+    assert found.builder
+    worker = held.enter_context(_with_the_problem(job))
+    await_builds(job, found.builder)
+    loader = SolutionLoader(worker, solution, f"{job.card.card.name}{report.versions()}")
+    found.worker = worker
+    loader.load(found.builder, job.options.timeout, lambda: job.stages.meanwhile("build"))
+    return loader
+
+
+def compile_only(job: Job, found: Results, solution: Solution, held: ExitStack) -> list[Feedback]:
+    assert found.builder
+    job.stages.enter("build")
+    try:
+        loader = load_solution(job, found, solution, held)
+        loader.worker.ask(m.Construct(init=job.request.problem.timed[0].init), m.Constructed)
+    except Raised as fault:
+        if not found.worker or not (found.builder.builds.built_not_loaded or blame.needs_a_card(fault)):
+            raise
+    found.builder.await_foretold(record=True)
+    if errors := found.builder.builds.errors:
+        raise Failed("compile_error", *errors)
+    message = "Triton compiles a kernel when it is first launched, so none was compiled."
+    return [note("not_compiled", message)] * bool(re.search(r"@triton\.jit", solution.text))
+
+
+@contextlib.contextmanager
+def constructed(problem: PreparedProblem, worker: Worker) -> Iterator[RemoteModel]:
+    """The solution's model with the reference's weights, and room on the card for both."""
+    with ExitStack() as held:
+        held.enter_context(problem.admitted())
+        if problem.sequence_length:  # Its state must follow this solution's calls alone.
+            held.enter_context(problem.reference.held())
+        model = RemoteModel(worker, problem.card, low_memory=problem.setting.low_memory)
+        held.enter_context(worker)
+        held.callback(model.forget)
+        model.construct(problem.reference.weights(problem.problem.timed[0].init))
+        yield model
+
+
+def unmatched_weights(solution: RemoteModel) -> list[Feedback]:
+    names = [name for name in solution.unmatched if not re.search("running_(mean|var)$", name)]
+    message = f"ModelNew has no place for these weights of the reference: {', '.join(names[:8])}."
+    hint = "Keep the reference's parameters, with their names and shapes."
+    return [warning("unmatched_weights", message, hint)] * bool(names)
+
+
+def lowered_precision(job: Job, checks: Checks) -> list[Feedback]:
+    """Not for a solution whose long calls leave it far behind: it has gained nothing."""
+    claims = checks.stock[job.request.problem.timed[0].name]
+    reference_us, solution_us = (sum(claim.stopwatch_us) for claim in claims)
+    behind = checks.solution.last_us > measure.LONG_US * 5 and solution_us > 10 * reference_us
+    if behind or job.options.stock_only or job.options.rules != "kbench":
+        return []
+    return precision.check(checks)
+
+
+def profile(job: Job, checks: Checks, solution: Solution, builder: Builder) -> ownership.Ownership:
+    traces = [profiler.trace(checks, shape, job.options.timeout) for shape in job.request.problem.timed]
+    libraries = [path.read_bytes() for path in builder.builds.libraries]
+    return ownership.assess(traces, solution.text, libraries)
+
+
+def _with_the_problem(job: Job) -> Worker:
+    """A solution runs the problem's file too. It gets the problem's own files and variables only
+    if the reference cannot be constructed without them."""
+    setting, on_device = job.setting(Room.SHARED), job.options.mode != "compile"
+    access = setting.access
+    for with_access in (False, True):
+        read = [*access.models, *(access.own if with_access else ())]
+        worker = job.supply.worker(job.guards, read, on_device=on_device)
+        command = setting.load_command(with_access=with_access)
+        may_need_more = not with_access and bool(access.own or access.environment)
+        try:
+            init = setting.problem.timed[0].init if may_need_more else None
+            worker.ask(command.model_copy(update={"try_init": init}))
+            return worker
+        except BaseException as fault:
+            worker.close()
+            if not (may_need_more and isinstance(fault, Raised)):
+                raise
+    raise AssertionError("unreachable")

@@ -1,0 +1,1 @@
+"""The measuring loop, and how its two clocks are reconciled."""

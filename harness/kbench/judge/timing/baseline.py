@@ -1,0 +1,107 @@
+"""What a problem's timing needs of the reference alone: its undisturbed time, and an empty round."""
+
+import time
+from dataclasses import dataclass
+from statistics import median
+
+from kbench.judge.prepared import PreparedProblem
+from kbench.judge.timing.agreement import NullCallOverhead, Samples
+from kbench.judge.workers.calls import Call, Inputs
+from kbench.judge.workers.worker import Raised
+from kbench.protocol.layout import Layout
+from kbench.protocol.messages import Vary
+from kbench.schema.feedback import note
+from kbench.schema.problem import Shape
+from kbench.schema.verdict import Baseline as BaselineName
+from kbench.schema.verdict import Feedback
+
+_CALLS, _BUDGET_S = 12, 0.1
+
+
+@dataclass(frozen=True)
+class Baseline:
+    overhead: NullCallOverhead
+    undisturbed: Samples
+    input_bytes: int
+    output_bytes: int
+
+
+def prepare(problem: PreparedProblem) -> None:
+    """The caller has the card to itself, and no solution's work is on it."""
+    for shape in problem.problem.timed:
+        if shape.name not in problem.baselines:
+            inputs, first = _first_call(problem, shape)
+            undisturbed = _time(problem, inputs, first, least=2)
+            tensors = [*first.outputs.values(), *first.gradients.values()]
+            null = Vary(
+                kind="null",
+                number=len(first.outputs),
+                names=list(first.gradients),
+                tensors=list(map(Layout.of, tensors)),
+            )
+            with problem.reference.varied(inputs.weights, null):
+                like = Call(first.outputs, first.gradients)
+                empty = _time(problem, inputs, like, least=2 if inputs.spare else 6, null=True)
+            overhead = NullCallOverhead.of(empty)
+            problem.baselines[shape.name] = Baseline(overhead, undisturbed, inputs.bytes, first.bytes)
+
+
+def is_prepared(problem: PreparedProblem) -> bool:
+    return all(shape.name in problem.baselines for shape in problem.problem.timed)
+
+
+def time_reference(problem: PreparedProblem, shape: Shape) -> Samples:
+    return _time(problem, *_first_call(problem, shape), least=2)
+
+
+def time_others(
+    problem: PreparedProblem, shape: Shape, names: tuple[BaselineName, ...]
+) -> tuple[dict[str, float], list[Feedback]]:
+    """The medians of the other forms of the reference that were asked for."""
+    medians, remarks = dict[str, float](), []
+    for name in names:
+        inputs, first = _first_call(problem, shape)
+        try:
+            with problem.reference.varied(inputs.weights, Vary(kind=name)):
+                problem.reference.call(inputs)
+                medians[name] = median(_time(problem, inputs, first, least=2, varied=True).stopwatch)
+        except Raised as error:
+            remarks.append(note("baseline_failed", f"The {name} baseline failed: {error}"))
+    return medians, remarks
+
+
+def record(samples: Samples, call: Call, *, low_memory: bool) -> None:
+    if call.stopwatch_us:
+        samples.stopwatch.append(sum(call.stopwatch_us))
+        samples.passes.append(call.stopwatch_us)
+    if reading := call.reading:
+        # With little memory the judge's copies cross the bus, and vary too much to say anything.
+        samples.readings.append(type(reading)(reading.call_us) if low_memory else reading)
+    samples.copied += call.copied
+
+
+def _first_call(problem: PreparedProblem, shape: Shape) -> tuple[Inputs, Call]:
+    inputs = problem.for_timing(problem.draw(shape, problem.seed, "alone"), shape)
+    with problem.reference.held() as model:
+        if problem.sequence_length:
+            model.reset()
+    return inputs, problem.reference.call(inputs)
+
+
+def _time(
+    problem: PreparedProblem, inputs: Inputs, like: Call, *, least: int, null: bool = False, varied: bool = False
+) -> Samples:
+    samples, deadline = Samples(), time.monotonic() + _BUDGET_S
+    for number in range(-1, _CALLS):
+        with problem.reference.held() as model:
+            if 0 < problem.sequence_length <= model.calls and not null:
+                if varied and samples.stopwatch:
+                    break  # Constructing it anew would end the variant.
+                model.reset()
+        call = problem.reference.call(inputs, like, timed=True, by_judge=number % 2 == 1)
+        if number >= 0:
+            record(samples, call, low_memory=problem.setting.low_memory)
+        del call
+        if number + 1 >= least and time.monotonic() > deadline:
+            break
+    return samples

@@ -1,0 +1,123 @@
+"""From one shape's samples to the figures that stand."""
+
+from dataclasses import dataclass
+from statistics import median
+
+from kbench.judge.prepared import PreparedProblem
+from kbench.judge.timing import agreement, baseline
+from kbench.judge.timing.agreement import Pair, Samples
+from kbench.judge.timing.measure import Measurement
+from kbench.judge.workers.calls import Call
+from kbench.judge.workers.model import RemoteModel
+from kbench.schema import stats
+from kbench.schema.feedback import note, warning
+from kbench.schema.verdict import Baseline, Feedback, Half, Halves, Timing
+
+
+@dataclass(frozen=True)
+class Figures:
+    timing: Timing
+    remarks: list[Feedback]
+    unconfirmed: str | None  # Why they cannot be ranked.
+
+
+def conclude(
+    problem: PreparedProblem,
+    solution: RemoteModel,
+    m: Measurement,
+    claims: tuple[Call, Call],
+    others: tuple[Baseline, ...],
+) -> Figures:
+    """`claims` are both sides' of a call that was only checked. The solution may be ended here."""
+    label, clock, empty = m.shape.label(problem.card.device.name), problem.card.clock, m.baseline.overhead
+    remarks = _undo_slowdown(problem, solution, m)
+    stopwatch, judge = agreement.pairs(empty, m.reference, m.solution)
+    allowed = agreement.resolution(stopwatch, judge, empty, clock.slack_us, clock.slack_share)
+    stands = agreement.stopwatch_stands(stopwatch, judge, allowed, clock.slack_share)
+    unconfirmed = None
+    if not stands and m.solution.copied and (copy_us := clock.roofline_us(2 * m.baseline.output_bytes)):
+        allowed += clock.slack_us + copy_us
+        stands = agreement.stopwatch_stands(stopwatch, judge, allowed, clock.slack_share)
+        if stands:
+            unconfirmed = (
+                "its outputs lie in memory that torch did not allocate, so they had to be copied "
+                "for the judge, whose clock cannot then confirm the time"
+            )
+    if not stands:
+        judge = agreement.overruled(stopwatch, judge, clock.slack_us)
+        remarks.append(_disagreement(label, stopwatch, judge))
+    if m.cut_short:
+        remarks.append(note("few_calls", f"{label} is slow, so only {m.calls} calls were timed."))
+    if others:
+        _dismiss(solution)
+    medians, failures = baseline.time_others(problem, m.shape, others)
+    pair, other = (stopwatch, judge) if stands else (judge, stopwatch)
+    speedup, low, high = stats.speedup(pair.reference, pair.solution, clock.offset_us)
+    weights = problem.reference.weights(m.shape.init).bytes
+    moved = m.baseline.input_bytes + m.baseline.output_bytes + weights
+    peaks = [max(filter(None, claim.peak_bytes), default=None) for claim in claims]
+    timing = Timing(
+        shape=label,
+        speedup=speedup,
+        interval=(low, high),
+        clock="stopwatch" if stands else "judge",
+        reference=stats.describe(pair.reference),
+        solution=stats.describe(pair.solution),
+        other_reference=stats.describe(other.reference),
+        other_solution=stats.describe(other.solution),
+        empty_round_us=empty.call_us,
+        resolution_us=allowed,
+        checked_calls=m.calls,
+        floor_us=clock.roofline_us(moved, m.shape.flops),
+        baselines_us=medians,
+        reference_peak_bytes=peaks[0],
+        solution_peak_bytes=peaks[1],
+        reference_halves=_halves(m.reference, claims[0]),
+        solution_halves=_halves(m.solution, claims[1]),
+    )
+    return Figures(timing, remarks + failures, unconfirmed)
+
+
+def _halves(samples: Samples, claim: Call) -> Halves | None:
+    if len(claim.peak_bytes) < 2:
+        return None
+    forward, backward = (
+        Half(median_us=median(times), peak_bytes=peak)
+        for times, peak in zip(zip(*samples.passes, strict=True), claim.peak_bytes, strict=True)
+    )
+    return Halves(forward=forward, backward=backward, saved_bytes=claim.saved_bytes)
+
+
+def _undo_slowdown(problem: PreparedProblem, solution: RemoteModel, m: Measurement) -> list[Feedback]:
+    """If the reference was slow only while the solution lived, its other times stand."""
+    during, drift = median(m.reference.stopwatch), 1 + problem.card.clock.drift
+    if during <= drift * median(m.baseline.undisturbed.stopwatch):
+        return []
+    _dismiss(solution)
+    after = baseline.time_reference(problem, m.shape)
+    clean = max(m.baseline.undisturbed, after, key=lambda samples: median(samples.stopwatch))
+    if during <= drift * median(clean.stopwatch):
+        return []
+    m.reference = clean
+    message = (
+        f"The reference took {during:.1f} µs beside the solution, but at most "
+        f"{median(clean.stopwatch):.1f} µs before and after it. The shorter time stands."
+    )
+    return [warning("reference_slowed", message, "Leave no work running after forward returns.")]
+
+
+def _dismiss(solution: RemoteModel) -> None:
+    """Wait until it has left the card."""
+    solution.forget()
+    solution.worker.process.close()
+
+
+def _disagreement(label: str, stopwatch: Pair, judge: Pair) -> Feedback:
+    return warning(
+        "clocks_disagree",
+        f"On {label} the solution's stopwatch reads {median(stopwatch.solution):.1f} µs and the "
+        f"judge's clock {median(judge.solution):.1f} µs. The judge's figures stand for both sides.",
+        "Join every stream and thread before forward returns, and leave the timers alone. The "
+        "judge's clock also counts the host: launch less, keep no output alive, and do not wait "
+        "for the card (cudaDeviceSynchronize, .item()).",
+    )

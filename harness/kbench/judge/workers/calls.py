@@ -1,0 +1,76 @@
+"""What goes into one call of a model, and what comes out. All tensors are the judge's own."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from kbench.devices.base import Reading
+from kbench.protocol.messages import Described, Leaf, Overrun
+
+
+@dataclass(frozen=True, eq=False)
+class Weights:
+    """The reference's, for one set of the constructor's arguments."""
+
+    init: dict[str, Any]
+    described: Described
+    values: list[Tensor]
+
+    @property
+    def bytes(self) -> int:
+        return sum(value.nbytes for value in self.values)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    weights: Weights
+    template: str
+    tensors: list[Tensor]
+    widenable: tuple[int, ...] = ()
+    fixed: bool = False
+    differentiate: bool = False
+    # For a backward pass: flat random values under the name and position of each output.
+    output_gradients: list[tuple[str, int, Tensor]] = field(default_factory=list)
+    spare: "Inputs | None" = None  # With little memory, for a call that only allocates.
+
+    @property
+    def all_tensors(self) -> list[Tensor]:
+        return self.tensors + [values for _, _, values in self.output_gradients]
+
+    @property
+    def bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.all_tensors)
+
+
+@dataclass
+class Call:
+    outputs: dict[str, Tensor] = field(default_factory=dict)
+    gradients: dict[str, Tensor] = field(default_factory=dict)
+    changed: dict[int, Tensor] = field(default_factory=dict)  # Inputs, by position.
+    damaged_gap: int | None = None  # The input nearest to memory that was written between them.
+    reading: Reading | None = None
+    # The rest are claims, with one entry for each pass.
+    leaves: dict[str, Leaf] = field(default_factory=dict)
+    stopwatch_us: list[float] = field(default_factory=list)
+    peak_bytes: list[int | None] = field(default_factory=list)
+    saved_bytes: int | None = None
+    copied: bool = False
+    overrun: Overrun | None = None
+    changed_state: bool = False
+
+    @property
+    def bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in (self.outputs | self.gradients).values())
+
+    def results(self, expected: "Call", inputs: Inputs) -> dict[str, Tensor]:
+        """Outputs, gradients and the inputs that `expected` changed, under `expected`'s names."""
+        found = dict(zip(expected.outputs, self.outputs.values(), strict=False))
+        found |= {name: y for name, y in self.gradients.items() if name in expected.gradients}
+        for position in expected.changed:
+            found[after_the_call(position)] = self.changed.get(position, inputs.tensors[position])
+        return found
+
+
+def after_the_call(position: int) -> str:
+    return f"input {position} after the call"

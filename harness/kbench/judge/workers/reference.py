@@ -1,0 +1,134 @@
+"""The reference's worker. It outlives evaluations, and is started anew when it has broken."""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from kbench.errors import ProblemError
+from kbench.judge.sharing.card import SharedCard
+from kbench.judge.sharing.turns import Gate
+from kbench.judge.workers.calls import Call, Inputs, Weights
+from kbench.judge.workers.model import RemoteModel
+from kbench.judge.workers.worker import PROBLEM_LIMIT_S, Worker
+from kbench.protocol import messages as m
+from kbench.protocol.layout import strided_copy
+from kbench.schema.feedback import Failed
+
+Changes = Sequence[tuple[m.Widening, tuple[int, ...]]]
+
+
+class Reference:
+    def __init__(
+        self, start: Callable[[], Worker], card: SharedCard, seed: int | None, *, low_memory: bool
+    ) -> None:
+        """`start` gives a worker that has loaded the problem. `seed` perturbs constant weights."""
+        self._start, self._card, self._seed, self._low_memory = start, card, seed, low_memory
+        self._gate = Gate(card.turns)
+        self._model: RemoteModel | None = None
+        self._weights: dict[str, Weights] = {}
+        self.keeps_state = False
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[RemoteModel]:
+        """It serves one evaluation at a time."""
+        with self._gate.hold():
+            if self._model and (self._model.worker.broken or self._model.worker.channel.hung_up()):
+                self.close()
+            if self._model is None:
+                self._model = RemoteModel(self._start(), self._card, low_memory=self._low_memory)
+            self._model.keeps_state = self.keeps_state
+            self._model.worker.budget_s = PROBLEM_LIMIT_S
+            yield self._model
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(weights.bytes for weights in self._weights.values())
+
+    def weights(self, init: dict[str, Any]) -> Weights:
+        key = json.dumps(init, sort_keys=True, default=str)
+        with self.held() as model:
+            if key not in self._weights:
+                described = model.worker.ask(m.Describe(init=init, perturb_seed=self._seed), m.Described)
+                weights = Weights(init, described, self._copies(model, described.values))
+                model.construct(weights)
+                self._weights[key] = weights
+        return self._weights[key]
+
+    def draw(self, weights: Weights, arguments: dict[str, Any], seed: int, changes: Changes) -> Inputs:
+        with self.held() as model:
+            command = m.Draw(arguments=arguments, seed=seed, changes=list(changes))
+            drawn = model.worker.ask(command, m.Drawn)
+            tensors = self._copies(model, drawn.tensors)
+        return Inputs(weights, drawn.template, tensors, tuple(drawn.widenable), drawn.fixed)
+
+    def call(self, inputs: Inputs, like: Call | None = None, **how: bool) -> Call:
+        with self.held() as model:
+            try:
+                return model.call(inputs, like, **how)
+            except Failed as failure:
+                message = f"The reference returns what cannot be compared: {failure}"
+                raise ProblemError(message) from None
+
+    @contextlib.contextmanager
+    def varied(
+        self, weights: Weights, variant: m.Vary, tensors: Sequence[torch.Tensor] = ()
+    ) -> Iterator[None]:
+        """Meanwhile, calls go to the variant. If it keeps state, that starts anew at both ends."""
+        with self.held() as model:
+            if self.keeps_state:
+                model.reset()
+            model.construct(weights)
+            if tensors:
+                variant = variant.model_copy(update={"tensors": model.hand_over(tensors)})
+            try:
+                model.worker.ask(variant)
+                yield
+            finally:
+                if self.keeps_state:
+                    model.reset()
+                if not model.worker.broken:
+                    model.worker.ask(m.Vary(kind="plain"))
+
+    def mistakes(self, inputs: Inputs) -> list[tuple[str, str]]:
+        with self.held() as model:
+            model.construct(inputs.weights)
+            shapes = [tuple(tensor.shape) for tensor in inputs.tensors]
+            return model.worker.ask(m.ListMistakes(shapes=shapes), m.Mistakes).found
+
+    def complaint(self, inputs: Inputs, expected: Call, actual: Call) -> str | None:
+        """What the problem's own checker has against `actual`."""
+        parts = [inputs.tensors, [*expected.outputs.values()], [*actual.outputs.values()]]
+        with self.held() as model:
+            layouts = iter(model.hand_over([tensor for part in parts for tensor in part]))
+            given, right, answer = ([next(layouts) for _ in part] for part in parts)
+            arguments = m.Arguments(template=inputs.template, tensors=given)
+            command = m.CheckOutputs(arguments=arguments, expected=right, actual=answer)
+            checked = model.worker.ask(command, m.Checked)
+            model.worker.broken |= checked.fatal
+        return checked.complaint
+
+    def release(self) -> None:
+        with self._gate.hold():
+            if self._model and not self._model.worker.broken:
+                self._model.release()
+
+    def close(self) -> None:
+        if model := self._model:
+            self._model = None
+            with model.worker:
+                model.forget()
+
+    def _copies(self, model: RemoteModel, leaves: list[m.Leaf]) -> list[torch.Tensor]:
+        copies = [strided_copy(model.view(leaf), model.storage_device) for leaf in leaves]
+        self._card.device.synchronize()
+        if self._low_memory:
+            model.release()
+        return copies
+
+
+def forward_only(inputs: Inputs) -> Inputs:
+    return replace(inputs, output_gradients=[], spare=None)

@@ -1,1 +1,0 @@
-"""Making a model ready to run, alike in the judge and in both runners."""

@@ -1,0 +1,1 @@
+"""How kbench's processes talk: framing, typed messages, and where tensors lie in shared memory."""

@@ -1,0 +1,292 @@
+"""The messages between the judge and a worker. Each command's docstring names its reply.
+
+The judge hands tensors over in the worker's arena, by their `Layout`. A worker hands tensors back
+where they lie, as a `Leaf` in a window that it has shared. All that a worker sends is a claim.
+"""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from kbench.protocol.channel import Message
+from kbench.protocol.layout import Layout
+from kbench.schema.solution import Solution
+
+ARENA = 0  # Its number as a window.
+Name = Annotated[str, Field(max_length=500)]
+Size = Annotated[int, Field(ge=0, lt=1 << 60)]
+Microseconds = Annotated[float, Field(allow_inf_nan=False)]
+Widening = Literal["mixed signs", "large values", "small values", "a scale per row", "outliers"]
+
+
+class Command(Message):
+    """From the judge."""
+
+
+class Done(Message):
+    pass
+
+
+class Error(Message):
+    """An exception, in place of any reply."""
+
+    types: list[Name] = Field(min_length=1, max_length=50)  # With its base classes.
+    message: str
+    lines: list[int] = Field(default=[], max_length=20)  # Of the solution, outermost first.
+    by_user: bool = True  # Else kbench's own code raised it.
+    from_build: bool = False  # It is a failed build's, or was raised while that was handled.
+    fatal: bool = False  # The device cannot be used any more.
+
+
+class Leaf(Message):
+    """One output. If it is no tensor on the device, `other` says what it is."""
+
+    name: Name
+    type: Name = "Tensor"
+    window: int = ARENA
+    layout: Layout | None = None
+    other: Name = "nothing"
+    tracked: bool = False  # By autograd.
+    input: int | None = None  # The position of the input whose memory it is.
+
+
+# What a worker may send before its reply.
+
+
+class Window(Message):
+    """Memory for the judge to map, with one descriptor for each block."""
+
+    number: int = Field(gt=ARENA)
+    size: int = Field(gt=0, lt=1 << 40)
+    blocks: list[Annotated[int, Field(gt=0, lt=1 << 40)]]
+
+
+class WantBuild(Message):
+    spec: Any = None
+
+
+class Library(Message):
+    """The judge's answer to `WantBuild`. Without either field, it was built but cannot load."""
+
+    path: Path | None = None
+    failure: str | None = None
+
+
+# For both workers.
+
+
+class Start(Command):
+    """Open the device. `Done`."""
+
+    device: Literal["cpu", "cuda"]
+    card: str
+
+
+class LoadProblem(Command):
+    """`Done`."""
+
+    source: str
+    precision: str
+    mistakes: str = ""
+    folder: Path | None = None
+    environment: dict[str, str] = {}
+    try_init: dict[str, Any] | None = None  # Construct the reference once, to see that it can be.
+
+
+class WeightInfo(Message):
+    name: str
+    stock: tuple[float, ...]  # A sample of its values before any perturbation.
+    perturbed: bool = False
+    parameter: bool = False
+
+
+class Construct(Command):
+    """Make the model anew, with these weights. `Constructed`."""
+
+    init: dict[str, Any] = {}
+    weights: list[WeightInfo] = []
+    values: list[Layout] = []
+    training: bool = True
+    attributes: list[str] = []  # The reference's tensors that are neither parameters nor buffers.
+
+
+class Constructed(Message):
+    missing: list[str] = []  # Weights that it has no place for.
+
+
+class Attach(Command):
+    """A descriptor of the new arena comes with it. `Done`."""
+
+    size: int
+
+
+class Release(Command):
+    """Give back all memory that the model itself does not hold. `Done`."""
+
+
+class Arguments(Message):
+    template: str  # From `Drawn`.
+    tensors: list[Layout]
+    # Where the gradients of the outputs will lie, each under its output's name and position.
+    output_gradients: list[tuple[str, int, Layout]] = []
+
+
+class Arm(Command):
+    """Get ready for a call. The arena does not hold its inputs yet. `Done`."""
+
+    arguments: Arguments
+    warm_up: Arguments | None = None  # Those of the last call, to be repeated first.
+    timed: bool = False  # Else free memory is poisoned, and the call's memory is measured.
+    guarded: bool = False  # Put guard bands behind the tensors that the call allocates.
+    differentiate: bool = False
+    watch_state: bool = False
+    gradients: list[str] | None = None  # Those that are wanted. None: all that there are.
+    forget: bool = False  # The judge has unmapped every window.
+    place: int = 0  # The number of the inputs' place in the arena.
+
+
+class Go(Command):
+    """Run one pass: under the stopwatch, or bare with `flag` raised once it is done. `Returned`."""
+
+    backward: bool = False
+    flag: int | None = None
+    last: bool = True
+
+
+class Overrun(Message):
+    shape: list[int] = Field(max_length=64)
+    elements: Size
+
+
+class Returned(Message):
+    outputs: list[Leaf]
+    stopwatch_us: Microseconds | None = None
+    copied: bool = False  # An output lay in memory that cannot be shared.
+    peak_bytes: Size | None = None
+    added_bytes: Size | None = None  # How much more is allocated than before the call.
+    overrun: Overrun | None = None
+    changed_state: bool = False
+
+
+class Profile(Command):
+    """Trace the call that is armed. `Profiled`."""
+
+    repeatable: bool
+
+
+class Launch(Message):
+    name: str
+    symbol: str = ""  # As the compiler named it.
+    time_us: float = Field(ge=0, lt=1e12)
+    origin: Literal["solution", "library", "unknown"] = "unknown"
+    backward: bool = False
+    grid: tuple[int, int, int] | None = None
+    block: tuple[int, int, int] | None = None
+    registers: int | None = None
+    shared_bytes: int | None = None
+    local_bytes: int | None = None
+
+
+class Profiled(Message):
+    launches: list[Launch] | None = None  # None without a profiler.
+    compiled: list[str] = []  # The kernels that Triton made of the solution's own code.
+
+
+# For the solution's worker.
+
+
+class LoadSolution(Command):
+    """A descriptor of what Triton compiled earlier may come with it. `Loaded`."""
+
+    solution: Solution
+
+
+class Loaded(Message):
+    found: bool
+    defines_backward: bool = False
+
+
+class SaveJitCache(Command):
+    """Into the descriptor that comes with it. `Done`."""
+
+
+# For the reference's worker.
+
+
+class Describe(Command):
+    """Construct the reference for the first time. `Described`."""
+
+    init: dict[str, Any] = {}
+    perturb_seed: int | None = None
+
+
+class Described(Message):
+    weights: list[WeightInfo]
+    values: list[Leaf]
+    training: bool
+    attributes: list[str]
+    convolves: bool
+    has_checker: bool
+
+
+class Draw(Command):
+    """`Drawn`."""
+
+    arguments: dict[str, Any]
+    seed: int
+    changes: list[tuple[Widening, tuple[int, ...]]] = []  # With the inputs that each may reach.
+
+
+class Drawn(Message):
+    template: str  # The pickled arguments but for their tensors. The judge never opens it.
+    tensors: list[Leaf]
+    widenable: list[int] = []
+    fixed: bool = False  # `get_inputs` gives the same values each time, so they were varied.
+
+
+class Vary(Command):
+    """Answer later calls with a variant of the reference. `Done`."""
+
+    kind: Literal[
+        "plain",
+        "null",  # A model that takes no time.
+        "compile",
+        "tf32",
+        "float64",
+        "float32",  # Without TF32.
+        "nudged",
+        "nudged_wide",  # Only tensors of 32 bits or more.
+        "nudged_whole",  # Zeros and whole numbers too.
+        "edges",
+        "ties",
+        "other_weight",
+        "mistake",
+    ]
+    size: float = 0
+    number: int = 0
+    names: list[str] = []
+    tensors: list[Layout] = []
+
+
+class ListMistakes(Command):
+    """`Mistakes`. `Vary` then makes one by its number."""
+
+    shapes: list[tuple[int, ...]]
+
+
+class Mistakes(Message):
+    found: list[tuple[str, str]]  # A finding and a hint.
+
+
+class CheckOutputs(Command):
+    """Ask the problem's own checker. `Checked`."""
+
+    arguments: Arguments
+    expected: list[Layout]
+    actual: list[Layout]
+
+
+class Checked(Message):
+    complaint: str | None = None
+    fatal: bool = False  # As in `Error`: an index that a solution returned may be out of range.

@@ -1,0 +1,153 @@
+"""The messages among kbench's trusted processes: client, daemon, judge and builder. No torch."""
+
+import errno
+import traceback
+from pathlib import Path
+from typing import Any, Literal
+
+from kbench import errors
+from kbench.protocol.channel import Message
+from kbench.schema.request import Options, Request
+from kbench.schema.solution import Solution
+from kbench.schema.verdict import Build, Feedback, Status, Verdict
+
+# A client and the daemon. Workers are forked from the daemon, so nothing here may be secret.
+
+
+class Hello(Message):
+    """The daemon hands the connection to the judge of a card that fits."""
+
+    device: Literal["auto", "cpu", "cuda"]
+    card: int | None = None
+    compile_only: bool
+    problem: str  # Its hash, since a judge that has prepared it is the better choice.
+
+
+class Stop(Message):
+    pass
+
+
+# A client and its judge.
+
+
+class Access(Message):
+    """What a problem may use of its user's machine."""
+
+    folder: Path | None = None  # Its own.
+    own: tuple[Path, ...] = ()  # That folder, and what its variables name.
+    environment: dict[str, str] = {}
+    models: tuple[Path, ...] = ()  # From a hub. A solution may use them too.
+    hub_environment: dict[str, str] = {}
+    stamp: str = ""  # Changes when a file in those folders does.
+
+
+class Accepted(Message):
+    pass
+
+
+class Submit(Message):
+    request: Request
+    access: Access
+    audit_only: bool = False
+
+
+class Progress(Message):
+    stage: str
+    detail: str = ""
+
+
+class Judged(Message):
+    verdict: Verdict
+
+
+class Audited(Message):
+    findings: list[str]
+
+
+class Fault(Message):
+    """A `KbenchError`."""
+
+    kind: str
+    message: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Fault":
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            error = errors.MachineError(f"The disk is full ({error.filename or 'temporary files'}).")
+        elif not isinstance(error, errors.KbenchError):
+            story = "".join(traceback.format_exception(error))[-3000:]
+            error = errors.HarnessError(f"kbench failed:\n{story}")
+        return cls(kind=type(error).__name__, message=str(error))
+
+    def error(self) -> errors.KbenchError:
+        return getattr(errors, self.kind)(self.message)
+
+
+# The daemon and a judge. The descriptors that go with each are named.
+
+
+class Serve(Message):
+    """A client's connection."""
+
+
+class Served(Message):
+    pass
+
+
+class SpawnWorker(Message):
+    """The worker's end of its connection, then the two ends of its keeper."""
+
+    guards: list[str]
+    read: list[Path]
+    gpu: bool
+
+
+class SpawnBuilder(Message):
+    """The builder's end of its connection."""
+
+
+# A judge and a builder.
+
+
+class Extract(Message):
+    """Find the code in a submission, and start the builds that it foretells."""
+
+    source: str
+    options: Options
+    arch: str | None = None
+
+
+class Extracted(Message):
+    solution: Solution
+    building: bool
+
+
+class AwaitBuilds(Message):
+    """Wait for the foretold builds. With `record`, count them as asked for."""
+
+    record: bool = False
+
+
+class BuildExtension(Message):
+    spec: Any = None  # A claim of the worker's.
+    folder: Path  # Which that worker can read.
+
+
+class Builds(Message):
+    """What has been built so far, and the answer to a `BuildExtension`."""
+
+    records: list[Build] = []
+    errors: list[Feedback] = []
+    log: str = ""
+    libraries: list[Path] = []
+    built_not_loaded: bool = False  # A CUDA extension, for want of a card.
+    library: Path | None = None
+    failure: str | None = None
+
+
+class Refused(Message):
+    """A `Failed`."""
+
+    status: Status
+    feedback: list[Feedback]
+    builds: Builds

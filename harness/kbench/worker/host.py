@@ -1,0 +1,186 @@
+"""What both sides do alike: load the problem, construct a model, and call it."""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kbench.devices.base import Device, Region
+from kbench.protocol import messages as m
+from kbench.protocol.channel import Channel, Message
+from kbench.protocol.layout import Layout
+from kbench.worker import extensions, guards, jit_cache, outputs, setup
+from kbench.worker.call import Call, Program
+from kbench.worker.errors import BuildFailed, whose
+from kbench.worker.weights import Draft, Weight
+
+
+class ModelHost:
+    """A command is answered by the method of its name: `LoadProblem` by `load_problem`."""
+
+    def __init__(self, channel: Channel, device: Device) -> None:
+        self.spin_s = 0.0
+        self._channel, self._device = channel, device
+        self._runner = device.runner(channel)
+        self._arena: Region | None = None
+        self._call: Call | None = None
+        self._draft: Draft | None = None
+        self._program: Program | None = None
+        self._is_reference = True
+
+    def obey(self, command: m.Command) -> Message | None:
+        self.spin_s = 0.0
+        name = re.sub(r"(?<=.)(?=[A-Z])", "_", type(command).__name__).lower()
+        return getattr(self, name)(command)
+
+    def load_problem(self, command: m.LoadProblem) -> None:
+        self._precision = command.precision
+        os.environ.update(command.environment)
+        setup.set_flags(command.precision)
+        extensions.install(self._request_build)
+        if command.folder:
+            for entry in command.folder.iterdir():
+                if not os.path.lexists(entry.name):
+                    Path(entry.name).symlink_to(entry)
+            sys.path.append(os.getcwd())
+        setup.seed(setup.WEIGHT_SEED)
+        with whose(user=True):
+            self._problem = setup.execute(command.source, Path.cwd() / setup.PROBLEM_FILE)
+        for name in ("Model", "get_inputs", "get_init_inputs"):
+            if not callable(getattr(self._problem, name, None)):
+                with whose(user=True):
+                    raise AttributeError(f"it defines no {name}")
+        self._class = self._problem.Model
+        if command.try_init is not None:
+            self._new_draft(command.try_init)
+
+    def load_solution(self, command: m.LoadSolution) -> m.Loaded:
+        """Import the solution. As in KernelBench, it sees the problem's names."""
+        solution, self._is_reference = command.solution, False
+        for descriptor in self._channel.take_descriptors():
+            jit_cache.restore(descriptor)
+        names = {k: value for k, value in vars(self._problem).items() if k != solution.entry}
+        with whose(user=True):
+            module = setup.execute(solution.files[solution.main], Path.cwd() / solution.main, names)
+            self._class = getattr(module, solution.entry, None)
+            own = [value for name, value in vars(module).items() if name not in names]
+            backward = any(map(setup.has_own_backward, own))
+        registers = re.search(r"\bregister_autograd\(|autograd::Function\s*<", solution.text)
+        return m.Loaded(found=callable(self._class), defines_backward=backward or bool(registers))
+
+    def save_jit_cache(self, command: m.SaveJitCache) -> None:
+        jit_cache.save(*self._channel.take_descriptors())
+
+    def construct(self, command: m.Construct) -> m.Constructed:
+        self._call = self._program = None
+        offered = [
+            Weight(info.name, self._view(layout), info.stock, info.perturbed)
+            for info, layout in zip(command.weights, command.values, strict=True)
+        ]
+        draft, self._draft = self._draft or self._new_draft(command.init), None
+        model, places = draft.finish(offered)
+        keep = None if self._is_reference else command.attributes
+        with whose(user=True):
+            setup.place(model, self._device.name, self._precision, training=command.training)
+            setup.cast_attributes(model, self._precision, keep)
+            self._device.synchronize()
+        self._model = model
+        self._parameters = {
+            info.name: (places.get(info.name), layout.shape)
+            for info, layout in zip(command.weights, command.values, strict=True)
+            if info.parameter
+        }
+        self._program = Program.of(model, model, self._parameters)
+        return m.Constructed(missing=[w.name for w in offered if w.name not in places])
+
+    def attach(self, command: m.Attach) -> None:
+        self._detach()
+        (descriptor,) = self._channel.take_descriptors()
+        self._arena = self._device.region(command.size)
+        self._arena.map(descriptor, command.size)
+        os.close(descriptor)
+
+    def release(self, command: m.Release) -> None:
+        self._detach()
+        self._runner.release()
+
+    def arm(self, command: m.Arm) -> None:
+        assert self._arena and self._program
+        self._armed, self._call = command, None
+        self._runner.arm(self._arena, command)
+        if command.warm_up:
+            passes = Call(self._program, command, command.warm_up, self._view).passes
+            with whose(user=True):
+                for work in passes:
+                    work()
+                self._device.synchronize()
+            del passes, work
+        self._call = Call(self._program, command, command.arguments, self._view)
+        self._bands = guards.Bands() if command.guarded and guards.possible() else None
+        setup.seed(setup.WEIGHT_SEED)
+        self.spin_s = self._runner.spin_s
+
+    def go(self, command: m.Go) -> m.Returned | m.Done:
+        call, bands, self._call = self._call, self._bands, None
+        if call is None:  # The judge sent both passes at once, and the first has failed.
+            return m.Done()
+        work: Callable[[], None] = call.backward if command.backward else call.forward
+        with whose(user=True):
+            stopwatch = self._runner.run(bands.around(work) if bands else work, command)
+            found = call.gradients() if command.backward else call.outputs()
+            leaves, copied = self._share(found, call.inputs)
+            stopwatch_us = stopwatch()
+            overrun = bands.overrun() if bands else None
+        self._call, self.spin_s = call, 0 if command.last else self._runner.spin_s
+        peak, added = (None, None) if self._armed.timed else self._runner.memory()
+        return m.Returned(
+            outputs=leaves,
+            stopwatch_us=stopwatch_us,
+            copied=copied,
+            peak_bytes=peak,
+            added_bytes=added,
+            overrun=overrun,
+        )
+
+    def profile(self, command: m.Profile) -> m.Profiled:
+        assert self._call
+        with whose(user=True):
+            launches = self._runner.trace(self._call.passes, command.repeatable, extensions.loaded)
+        return m.Profiled(launches=launches, compiled=jit_cache.kernel_names())
+
+    def _new_draft(self, init: dict[str, Any]) -> Draft:
+        with whose(user=True):
+            self._init_arguments = arguments = setup.init_arguments(self._problem, init)
+        device = self._device.name if self._device.is_accelerator else None
+        return Draft(lambda: self._class(*arguments), device)
+
+    def _share(
+        self, found: Sequence[tuple[str, object]], inputs: Sequence[torch.Tensor] = ()
+    ) -> tuple[list[m.Leaf], bool]:
+        with torch._C.DisableTorchFunction():
+            described = [outputs.describe(*leaf, self._device.name, inputs) for leaf in found]
+            places, copied = self._runner.share([t for _, t in described if t is not None])
+        for fields, _ in reversed([pair for pair in described if pair[1] is not None]):
+            fields["window"], fields["layout"] = places.pop()
+        return [m.Leaf(**fields) for fields, _ in described], copied
+
+    def _view(self, layout: Layout) -> torch.Tensor:
+        assert self._arena
+        return self._arena.view(layout)
+
+    def _detach(self) -> None:
+        self._call = self._bands = None
+        if self._arena:
+            self._arena.close()
+        self._arena = None
+
+    def _request_build(self, spec: dict[str, Any]) -> str | None:
+        self._channel.post(m.WantBuild(spec=spec))
+        answer = self._channel.expect(m.Library)
+        if answer.failure:
+            raise BuildFailed(answer.failure)
+        return str(answer.path) if answer.path else None

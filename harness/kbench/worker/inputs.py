@@ -1,0 +1,131 @@
+"""Draw a problem's inputs."""
+
+import contextlib
+import inspect
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_unflatten
+
+from kbench.protocol.layout import strided_copy, write
+from kbench.protocol.messages import Draw, Widening
+from kbench.worker import setup, wider
+from kbench.worker.call import Slot, Template
+from kbench.worker.watch import sample
+
+_VARIATION = 0.05
+_HOST = "cpu"
+
+
+@dataclass(frozen=True)
+class Study:
+    """What two draws with the same arguments show about a problem's inputs."""
+
+    draws: dict[int, set[int]]  # For an input's position, the random draws that may be widened.
+    foreign: list[int]  # Inputs of real numbers that come from no draw of torch's.
+    fixed: bool  # All inputs are the same each time.
+
+    @property
+    def widenable(self) -> list[int]:
+        return sorted({*self.draws, *self.foreign})
+
+
+class Source:
+    def __init__(self, problem: ModuleType, device: str, precision: str) -> None:
+        self._problem, self._device = problem, device
+        self._cast = setup.CASTS.get(precision)
+        self._drawn_on = device
+        self._studies: dict[str, Study] = {}
+
+    def draw(self, command: Draw) -> tuple[Template, list[torch.Tensor], Study]:
+        key = json.dumps(command.arguments, sort_keys=True)
+        if key not in self._studies:
+            self._studies[key] = self._study(command.arguments)
+        study, changes = self._studies[key], defaultdict[int, list[Widening]](list)
+        for change, positions in command.changes:
+            for number in {n for position in positions for n in study.draws.get(position, ())}:
+                changes[number].append(change)
+        drawn = self._run(command.arguments, wider.Draws(command.seed, changes))
+        template, tensors = self._split(drawn)
+        for position in (n for n in study.foreign if n < len(tensors)):
+            if study.fixed:
+                tensors[position] = _varied(tensors[position])
+            if own := [change for change, positions in command.changes if position in positions]:
+                tensors[position] = wider.directly(tensors[position], own)
+        return template, list(map(self._placed, tensors)), study
+
+    def _study(self, arguments: dict[str, Any]) -> Study:
+        samples = [sample(x) for x in _tensors(self._run(arguments, wider.Draws(0, {})))]
+        traced = wider.TracedDraws(1)
+        tensors = _tensors(self._run(arguments, traced))
+        varies = [sample(x) != earlier for x, earlier in zip(tensors, samples, strict=False)]
+        fixed = bool(tensors) and not any(varies) and not traced.kinds
+        real = [n for n, x in enumerate(tensors[: len(varies)]) if _holds_real_numbers(x)]
+        return Study(
+            {n: draws for n in real if (draws := traced.widenable(tensors[n]))},
+            [n for n in real if not traced.origins(tensors[n]) and (fixed or varies[n])],
+            fixed,
+        )
+
+    def _run(self, arguments: dict[str, Any], draws: wider.Draws) -> Any:
+        setup.seed(draws.seed)
+        try:
+            with torch.device(self._drawn_on), draws:
+                drawn = self._problem.get_inputs(**arguments)
+                return drawn if isinstance(drawn, Mapping | torch.Tensor) else list(drawn)
+        except Exception as error:
+            if isinstance(error, torch.OutOfMemoryError) or self._drawn_on == _HOST:
+                raise
+        self._drawn_on = _HOST  # It needs the host, as for NumPy.
+        draws.kinds.clear()
+        return self._run(arguments, draws)
+
+    def _split(self, drawn: Any) -> tuple[Template, list[torch.Tensor]]:
+        """A mapping holds keyword arguments."""
+        drawn = [drawn] if isinstance(drawn, torch.Tensor) else drawn
+        keywords = isinstance(drawn, Mapping)
+        leaves, structure = tree_flatten_with_path(dict(drawn) if keywords else drawn)
+        parameters = list(inspect.signature(self._problem.Model.forward).parameters.values())[1:]
+        known = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+        tensors, names, filled = list[torch.Tensor](), [], []
+        for (first, *rest), leaf in leaves:
+            if isinstance(leaf, torch.Tensor):
+                at = getattr(first, "key" if keywords else "idx")
+                name = at if keywords else known[at] if at < len(known) else f"input {at}"
+                names.append(f"{name}{keystr(tuple(rest))}")
+                tensors.append(leaf)
+                leaf = Slot(len(tensors) - 1)
+            filled.append(leaf)
+        tree = tree_unflatten(filled, structure)
+        return Template([] if keywords else tree, tree if keywords else {}, names), tensors
+
+    def _placed(self, tensor: torch.Tensor) -> torch.Tensor:
+        dtype = (self._cast if tensor.is_floating_point() else None) or tensor.dtype
+        if (tensor.device.type, tensor.dtype) == (self._device, dtype):
+            return tensor.detach()
+        return strided_copy(tensor, self._device, dtype)
+
+
+def _tensors(drawn: Any) -> list[torch.Tensor]:
+    found = [leaf for leaf in tree_leaves(drawn) if isinstance(leaf, torch.Tensor)]
+    if any(tensor.layout != torch.strided for tensor in found):
+        raise TypeError("an input is sparse: pass its parts as dense tensors")
+    return found
+
+
+def _holds_real_numbers(x: torch.Tensor) -> bool:
+    """Whole numbers are labels, masks or indices, also where they are stored as floats."""
+    if not x.is_floating_point() or x.element_size() == 1:
+        return False
+    probe = x.reshape(-1)[:: max(x.numel() // 4096, 1) | 1]
+    return bool((probe != probe.round()).any())
+
+
+def _varied(x: torch.Tensor) -> torch.Tensor:
+    write(varied := strided_copy(x, x.device.type), x * (1 - _VARIATION * torch.rand_like(x)))
+    return varied

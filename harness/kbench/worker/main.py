@@ -1,0 +1,37 @@
+"""A worker: it obeys the judge's commands, one at a time, until it is killed."""
+
+import faulthandler
+import os
+import socket
+import sys
+import traceback
+from pathlib import Path
+
+from kbench.devices.registry import DEVICES
+from kbench.protocol.channel import Channel
+from kbench.protocol.messages import Command, Done, Start
+from kbench.worker import errors, jit_cache
+from kbench.worker.reference import ReferenceHost
+
+
+def serve(connection: socket.socket) -> None:
+    """Workers are started ahead, so each can serve either side. The judge's commands decide."""
+    faulthandler.enable()
+    sys.stdout = open(1, "w", buffering=1, errors="replace", closefd=False)  # noqa: SIM115
+    # Triton was imported by the daemon, and has read that one's HOME.
+    os.environ["TRITON_CACHE_DIR"] = str(Path.home() / jit_cache.FOLDER)
+    channel, host, kinds = Channel(connection), None, Command.__subclasses__()
+    start = channel.expect(Start)
+    device = DEVICES[start.device](start.card)
+    command: Command = start
+    while True:
+        try:
+            if host is None:
+                host, reply = ReferenceHost(channel, device), None
+            else:
+                reply = host.obey(command)
+            channel.post(reply or Done())
+        except BaseException as error:
+            traceback.print_exc()
+            channel.post(errors.describe(error, fatal=not device.is_usable()))
+        command = channel.expect(*kinds, spin=host.spin_s if host else 0)

@@ -1,0 +1,216 @@
+"""What only the reference's worker does: make weights and inputs, and vary the reference."""
+
+import copy
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from kbench.protocol import messages as m
+from kbench.protocol.layout import DTYPES
+from kbench.worker import mistakes, setup, variants
+from kbench.worker.call import Program, Template
+from kbench.worker.errors import whose
+from kbench.worker.host import ModelHost
+from kbench.worker.inputs import Source
+from kbench.worker.state import State
+from kbench.worker.watch import sample
+from kbench.worker.weights import Weight, named_tensors
+
+_BIAS_SIZE = 0.1
+_STATISTICS = ("running_mean", "running_var")
+_CHECKER = "check_outputs"
+
+
+class ReferenceHost(ModelHost):
+    _drawn: list[torch.Tensor]  # What the judge has been shown, kept until it has taken its copy.
+
+    def load_problem(self, command: m.LoadProblem) -> None:
+        super().load_problem(command)
+        self._loaded = command
+        self._source = Source(self._problem, self._device.name, command.precision)
+
+    def describe(self, command: m.Describe) -> m.Described:
+        self._draft = self._new_draft(command.init)
+        model, tensors = self._draft.model, self._draft.tensors()
+        weights = list(_offered(tensors))
+        if command.perturb_seed is not None:
+            setup.seed(command.perturb_seed)
+            _perturb(weights, self._init_arguments)
+        learnt = {n for n, x in tensors.items() if isinstance(x, nn.Parameter) and x.requires_grad}
+        kinds = nn.modules.conv._ConvNd | nn.RNNBase
+        return m.Described(
+            weights=[
+                m.WeightInfo(
+                    name=w.name, stock=w.stock, perturbed=w.perturbed, parameter=w.name in learnt
+                )
+                for w in weights
+            ],
+            values=self._show([weight.value.to(self._device.name) for weight in weights]),
+            training=setup.needs_training_mode(model),
+            attributes=list(setup.plain_attributes(model)),
+            convolves=any(isinstance(module, kinds) for module in model.modules()),
+            has_checker=callable(getattr(self._problem, _CHECKER, None)),
+        )
+
+    def construct(self, command: m.Construct) -> m.Constructed:
+        self._drawn = []
+        reply = super().construct(command)
+        self._stock = {info.name: info.stock[0] for info in command.weights if info.perturbed}
+        tensors = named_tensors(self._model)
+        self._statistics = {n: x.clone() for n, x in tensors.items() if n.endswith(_STATISTICS)}
+        return reply
+
+    def draw(self, command: m.Draw) -> m.Drawn:
+        self._call, self._drawn = None, []
+        with whose(user=True):
+            template, tensors, study = self._source.draw(command)
+            dumped = template.dump()
+        return m.Drawn(
+            template=dumped,
+            tensors=self._show(tensors),
+            widenable=study.widenable,
+            fixed=study.fixed,
+        )
+
+    def release(self, command: m.Release) -> None:
+        self._drawn = []
+        super().release(command)
+
+    def arm(self, command: m.Arm) -> None:
+        self._drawn = []
+        self._state = State(self._model) if command.watch_state else None
+        super().arm(command)
+
+    def go(self, command: m.Go) -> m.Returned | m.Done:
+        reply = super().go(command)
+        if self._state and self._state.has_changed():
+            return reply.model_copy(update={"changed_state": True})
+        return reply
+
+    def vary(self, command: m.Vary) -> None:
+        self._call = self._program = None
+        self._program = self._null(command) if command.kind == "null" else self._variant(command)
+
+    def list_mistakes(self, command: m.ListMistakes) -> m.Mistakes:
+        with whose(user=True):
+            module = setup.execute(self._loaded.mistakes, Path.cwd() / "kbench_mistakes.py")
+        self._mistakes = [
+            *mistakes.of_the_problem(module),
+            *mistakes.of_the_model(self._model, self._loaded.source, self._stock),
+            *mistakes.of_the_layout(command.shapes),
+        ]
+        return m.Mistakes(found=[(mistake.finding, mistake.hint) for mistake in self._mistakes])
+
+    def check_outputs(self, command: m.CheckOutputs) -> m.Checked:
+        """A checker that raises on a solution's outputs, but not on the right ones, refuses them."""
+
+        def check(outputs: Any) -> object:
+            tensors = [self._view(layout).clone() for layout in command.arguments.tensors]
+            args, kwargs = Template.load(command.arguments.template).fill(tensors)
+            sides = [[self._view(y).clone() for y in side] for side in (command.expected, outputs)]
+            expected, actual = (side[0] if len(side) == 1 else tuple(side) for side in sides)
+            answer = getattr(self._problem, _CHECKER)(kwargs or args, expected, actual)
+            return answer if answer is None or isinstance(answer, str) else bool(answer)
+
+        with whose(user=True):
+            try:
+                answer = check(command.actual)
+            except Exception as error:
+                answer = f"{type(error).__name__}: {error}".strip(": ")
+            if answer in (None, True, ""):
+                return m.Checked()
+            if not self._device.is_usable():
+                return m.Checked(complaint=str(answer), fatal=True)
+            if (own := check(command.expected)) not in (None, True, ""):
+                raise AssertionError(f"{_CHECKER} refuses the reference's own outputs ({own})")
+        return m.Checked(complaint=str(answer or f"{_CHECKER} returned False"))
+
+    def _variant(self, command: m.Vary) -> Program:
+        kind, size, number = command.kind, command.size, command.number
+        model = self._model if kind in ("plain", "compile", "tf32") else self._copy()
+        forward: variants.Forward = model
+        with whose(user=True):
+            match kind:
+                case "compile":
+                    forward = torch.compile(model, dynamic=False)
+                case "float64":
+                    forward = variants.in_float64(model)
+                case "float32":
+                    forward = variants.converting(model.float(), torch.Tensor.float)
+                case "nudged" | "nudged_wide" | "nudged_whole":
+                    narrow, whole = kind != "nudged_wide", kind == "nudged_whole"
+                    forward = variants.nudged(model, size, number, narrow=narrow, whole=whole)
+                case "edges":
+                    forward = variants.within(model, lambda: variants.Edges(size))
+                case "ties":
+                    wanted = self._view(command.tensors[0]).clone() if command.tensors else None
+                    mode = variants.Ties(last=bool(number), preferred=wanted)
+                    forward = variants.within(model, lambda: mode)
+                case "other_weight":
+                    weight = named_tensors(model)[command.names[0]]
+                    weight.mul_(0.5 + torch.rand_like(weight)).add_(0.1 * torch.randn_like(weight))
+                case "mistake":
+                    forward = self._mistakes[number].make(model)
+        torch.backends.cudnn.allow_tf32 = kind != "float32"
+        torch.backends.cuda.matmul.allow_tf32 = kind != "float32" and "tf32" in (kind, self._precision)
+        return Program.of(forward, model, self._parameters)
+
+    def _null(self, command: m.Vary) -> Program:
+        """It takes no time. Of its tensors, the first `number` are outputs, the rest gradients."""
+        ready = [layout.empty(self._device.name) for layout in command.tensors]
+        outputs = ready[: command.number]
+        gradients = list(zip(command.names, ready[command.number :], strict=True))
+
+        def answer(result: Any) -> Any:
+            self._runner.tick()
+            return result
+
+        return Program(lambda *_, **__: answer(outputs), {}, lambda: answer(gradients))
+
+    def _copy(self) -> nn.Module:
+        with whose(user=True):
+            model = copy.deepcopy(self._model)
+        for name, tensor in named_tensors(model).items():
+            if name in self._statistics:
+                tensor.copy_(self._statistics[name])
+        return model
+
+    def _show(self, tensors: list[torch.Tensor]) -> list[m.Leaf]:
+        self._drawn = tensors
+        leaves, _ = self._share([(str(n), tensor) for n, tensor in enumerate(tensors)])
+        self._device.synchronize()
+        return leaves
+
+
+def _offered(tensors: dict[str, torch.Tensor]) -> Iterator[Weight]:
+    """Parameters, and the buffers that hold data. A mask is for a solution to make its way."""
+    for name, tensor in tensors.items():
+        values = sample(tensor)
+        noisy = len(set(values)) > max(len(values) // 2, 2) and all(map(math.isfinite, values))
+        if isinstance(tensor, nn.Parameter) or noisy or name.endswith(_STATISTICS):
+            yield Weight(name, tensor.detach(), values, perturbed=False)
+
+
+def _perturb(weights: list[Weight], arguments: list[Any]) -> None:
+    """Constant weights hide a kernel that ignores or misplaces them, so make them random."""
+    given = [value for value in tree_leaves(arguments) if isinstance(value, float)]
+    for weight in weights:
+        value, first = weight.value, weight.stock[0]
+        if len(set(weight.stock)) > 1 or not (value == first).all():
+            continue
+        # A solution may well keep a constructor's argument as a plain number.
+        from_argument = any(math.isclose(first, number, rel_tol=1e-6) for number in given)
+        reasons_to_keep = [value.numel() == 1, from_argument, first not in (0, 1)]
+        if sum(reasons_to_keep) >= 2:
+            continue
+        if first == 0:
+            fan_in = value.numel() // len(value) if value.dim() > 1 else 1
+            weight.value = torch.randn_like(value) * min(_BIAS_SIZE, fan_in**-0.5)
+        else:
+            weight.value = value * (0.5 + torch.rand_like(value))
+        weight.perturbed = True

@@ -1,0 +1,115 @@
+"""Load a problem or a solution as a module, and put its model in the state that is judged."""
+
+import random
+import sys
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.dropout import _DropoutNd
+
+# KernelBench's default, under which it builds both models. No secret: inputs have their own seed.
+WEIGHT_SEED = 42
+PROBLEM_FILE = "kbench_problem.py"
+TYPED = "kbench_typed"  # Marks a tensor whose type a constructor chose in so many words.
+CASTS = {
+    "fp32": torch.float32,
+    "tf32": torch.float32,
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+}
+_DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout")
+
+
+def execute(source: str, path: Path, names: Mapping[str, Any] | None = None) -> ModuleType:
+    """Run source as a module with a real file, which Triton and transformers both read."""
+    path.write_text(source, encoding="utf-8")
+    module = sys.modules[path.stem] = ModuleType(path.stem)
+    vars(module).update({k: v for k, v in (names or {}).items() if not k.startswith("__")})
+    module.__file__ = str(path)
+    exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+    return module
+
+
+def seed(value: int) -> None:
+    seed_torch(value)
+    random.seed(value)
+    numpy.random.seed(value % (1 << 32))
+
+
+def seed_torch(value: int) -> None:
+    # Not `torch.manual_seed`, which walks every back end and takes ten times as long.
+    torch.default_generator.manual_seed(value)
+    if torch.cuda.is_initialized():
+        torch.cuda.default_generators[0].manual_seed(value)
+
+
+def init_arguments(problem: ModuleType, init: Mapping[str, Any]) -> list[Any]:
+    seed(WEIGHT_SEED)
+    return list(problem.get_init_inputs(**init))
+
+
+def set_flags(precision: str) -> None:
+    """PyTorch's defaults, but for TF32 where the precision asks for it; and no dropout."""
+    torch.set_grad_enabled(False)
+    torch.autograd.set_multithreading_enabled(False)  # Waking its thread would add to the noise.
+    torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
+    for name in (*_DROPOUTS, "feature_alpha_dropout"):
+        setattr(nn.functional, name, _no_dropout)
+
+
+def _no_dropout(
+    input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> torch.Tensor:
+    return input
+
+
+def needs_training_mode(model: nn.Module) -> bool:
+    """False if training mode means dropout alone, which a kernel may key on `self.training`."""
+    modules = list(model.modules())
+    has_dropout = any(isinstance(module, _DropoutNd) for module in modules)
+    return not has_dropout or any(isinstance(module, _NormBase) for module in modules)
+
+
+def place(model: nn.Module, device: str, precision: str, *, training: bool) -> nn.Module:
+    """Move and cast the model. It stays in training mode, as in KernelBench, without dropout."""
+    for module in model.modules():
+        if isinstance(module, _DropoutNd):
+            module.p, module.training = 0.0, False
+        elif isinstance(module, nn.RNNBase | nn.MultiheadAttention):
+            module.dropout = 0.0
+        elif not training and not type(module).__module__.startswith("torch."):
+            module.training = False
+    nn.Module.to(model, device=device, dtype=CASTS.get(precision))
+    return model
+
+
+def cast_attributes(model: nn.Module, precision: str, references: Collection[str] | None) -> None:
+    """Cast the tensors that `Module.to` misses. For a solution, `references` names the
+    reference's: its further ones, such as a float32 workspace, keep a type that it chose."""
+    if precision not in CASTS:
+        return
+    for name, (module, key) in plain_attributes(model).items():
+        tensor = vars(module)[key]
+        if references is None or name in references or not getattr(tensor, TYPED, False):
+            vars(module)[key] = tensor.to(CASTS[precision])
+
+
+def plain_attributes(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
+    """Where the floating-point tensors lie that are neither parameters nor buffers."""
+    return {
+        f"{prefix}.{key}".lstrip("."): (module, key)
+        for prefix, module in model.named_modules()
+        for key, value in vars(module).items()
+        if isinstance(value, torch.Tensor) and value.is_floating_point()
+    }
+
+
+def has_own_backward(value: object) -> bool:
+    function = torch.autograd.Function
+    return isinstance(value, type) and issubclass(value, function) and "backward" in vars(value)

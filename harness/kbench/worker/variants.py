@@ -1,0 +1,162 @@
+"""Other ways to run the reference. They show how far rounding and ties may move its answer."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from kbench.worker.outputs import flatten
+
+Forward = Callable[..., object]
+Convert = Callable[[Tensor], Tensor]
+_ROUNDINGS = ("round", "floor", "ceil", "trunc", "round_", "floor_", "ceil_", "trunc_")
+_CASTS = ("to", "type", "int", "long", "short", "char", "byte")
+_EDGE_ULPS = 4
+
+
+def converting(model: Forward, convert: Convert) -> Forward:
+    """Give the model other floating-point inputs. What it writes to them reaches the real ones."""
+
+    def forward(*args: Any, **kwargs: Any) -> object:
+        pairs = []
+
+        def converted(x: Tensor) -> Tensor:
+            pairs.append((x, new := convert(x) if x.is_floating_point() else x, new._version))
+            return new
+
+        args, kwargs = tree_map_only(Tensor, converted, (args, kwargs))
+        result = model(*args, **kwargs)
+        for x, new, version in pairs:
+            if new is not x and new._version != version:
+                x.detach().copy_(new.detach())
+        return result
+
+    return forward
+
+
+def within(model: Forward, scope: Callable[[], contextlib.AbstractContextManager]) -> Forward:
+    def forward(*args: Any, **kwargs: Any) -> object:
+        with scope():
+            return model(*args, **kwargs)
+
+    return forward
+
+
+def in_float64(model: nn.Module) -> Forward:
+    """Outputs are rounded to float32, which halves their memory, unless an input is float64."""
+    wide = converting(model.double(), Tensor.double)
+
+    def forward(*args: Any, **kwargs: Any) -> object:
+        result = wide(*args, **kwargs)
+        if any(getattr(x, "dtype", None) == torch.float64 for x in tree_leaves((args, kwargs))):
+            return result
+        leaves = [leaf for _, leaf in flatten(result)]
+        return [y.float() if getattr(y, "dtype", None) == torch.float64 else y for y in leaves]
+
+    return forward
+
+
+def nudged(model: nn.Module, size: float, seed: int, *, narrow: bool, whole: bool) -> Forward:
+    """Move inputs and weights by the relative amount `size`, or by one step of their type.
+
+    16-bit tensors move only with `narrow`. Tensors of whole numbers are labels, masks or indices,
+    and carry no rounding error: they and all zeros move only with `whole`, which finds kinks.
+    The opposite `size` gives the opposite moves.
+    """
+
+    def nudge(x: Tensor) -> Tensor:
+        nonlocal seed
+        if x.element_size() < (2 if narrow else 4):
+            return x
+        step = math.copysign(max(abs(size), torch.finfo(x.dtype).eps), size)
+        noise = torch.Generator(x.device).manual_seed(seed := seed + 1)
+        plain = x.detach()
+        move = torch.empty_like(plain).uniform_(-1, 1, generator=noise).sign_().mul_(step)
+        if whole:
+            return x + move * plain.where(plain != 0, torch.finfo(x.dtype).tiny ** 0.25)
+        return x if torch.equal(plain, plain.round()) else x + move.mul_(plain)
+
+    for parameter in model.parameters():
+        if parameter.is_floating_point():
+            parameter.copy_(nudge(parameter))
+    return converting(model, nudge)
+
+
+class Edges(TorchFunctionMode):
+    """A value that lies on the edge between two codes falls to the side of `direction`."""
+
+    def __init__(self, direction: float) -> None:
+        super().__init__()
+        self._direction = direction
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, x = getattr(func, "__name__", ""), args[0] if args else None
+        if name not in _ROUNDINGS + _CASTS or not (isinstance(x, Tensor) and x.is_floating_point()):
+            return func(*args, **(kwargs or {}))
+        if name in _CASTS:
+            result = func(*args, **(kwargs or {}))
+            if not isinstance(result, Tensor) or x.itemsize == 1:
+                return result
+            # Whole numbers are exact: they were rounded before, or are indices.
+            if (result.is_floating_point() and result.itemsize > 1) or torch.equal(x, x.round()):
+                return result
+        factor = 1 + self._direction * torch.finfo(x.dtype).eps * (_EDGE_ULPS if x.itemsize > 2 else 1)
+        moved = x.mul_(factor) if name.endswith("_") else x * factor
+        return func(moved, *args[1:], **(kwargs or {}))
+
+
+class Ties(TorchFunctionMode):
+    """Sorting and selecting break exact ties by the lowest index, or with `last` by the highest.
+
+    Indices in `preferred` come first, in their order there. A solution's own indices thus give
+    its answer if, and only if, that is one of the right ones.
+    """
+
+    def __init__(self, *, last: bool = False, preferred: Tensor | None = None) -> None:
+        super().__init__()
+        self._last, self._preferred = last, preferred
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        result = func(*args, **kwargs)
+        names = _SELECTIONS.get(name)
+        if names is None or kwargs.get("stable"):  # A stable sort leaves no order open.
+            return result
+        given = dict(zip(names, args, strict=False)) | kwargs
+        x, dim = given["input"], given.get("dim", -1)
+        if not isinstance(dim, int) or not x.dim():
+            return result
+        order = self._order(x, dim)
+        ranks = x.gather(dim, order).argsort(
+            dim=dim, descending=given.get("descending", given.get("largest", name == "topk")),
+            stable=True,
+        )  # fmt: skip
+        indices = order.gather(dim, ranks).narrow(dim, 0, given.get("k", x.shape[dim]))
+        return indices if name == "argsort" else type(result)((x.gather(dim, indices), indices))
+
+    def _order(self, x: Tensor, dim: int) -> Tensor:
+        size = x.shape[dim]
+        rank = torch.arange(size, device=x.device).expand(*x.movedim(dim, -1).shape)
+        rank = rank.flip(-1) if self._last else rank.contiguous()
+        wanted = self._preferred
+        if wanted is not None and wanted.dim() == x.dim():
+            wanted = wanted.movedim(dim, -1).long().clamp(0, size - 1)
+        elif wanted is not None and wanted.numel() * size == x.numel():
+            wanted = wanted.reshape(*rank.shape[:-1], 1).long().clamp(0, size - 1)
+        if wanted is not None and wanted.shape[:-1] == rank.shape[:-1]:
+            first = torch.arange(-wanted.shape[-1], 0, device=x.device).expand_as(wanted)
+            rank = rank.scatter(-1, wanted, first)
+        return rank.argsort(dim=-1).movedim(-1, dim)
+
+
+# `argmax` and `max` are not here, since torch promises the first of their ties.
+_SELECTIONS = {
+    "topk": ("input", "k", "dim", "largest", "sorted"),
+    "sort": ("input", "dim", "descending"),
+    "argsort": ("input", "dim", "descending"),
+}

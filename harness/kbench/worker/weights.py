@@ -1,0 +1,197 @@
+"""Give a model the reference's weights while it is being constructed.
+
+A first construction shows which tensor is which. In the second, each gets its value as it is
+initialised, so that whatever the constructor then makes of it, such as a packed copy, is right too.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from kbench.worker.errors import whose
+from kbench.worker.setup import WEIGHT_SEED, plain_attributes, seed
+from kbench.worker.watch import Sample, Slot, Watch, holds_weights, sample
+
+
+@dataclass(eq=False)
+class Weight:
+    name: str
+    value: torch.Tensor
+    stock: Sample  # Of its value before any perturbation.
+    perturbed: bool
+
+
+Rule = tuple[Sequence[Slot], Callable[[Slot, Weight], bool]]  # Candidates, and a test.
+
+
+def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Parameters, buffers and plain attributes, under every name that they have."""
+    found = {}
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        # In a TorchScript module the first two are no dictionaries, but they do have items.
+        for name, value in (*module._parameters.items(), *module._buffers.items(), *vars(module).items()):
+            if holds_weights(value):
+                found[f"{prefix}.{name}".lstrip(".")] = value
+    return found
+
+
+class Draft:
+    """The first construction. It needs no weights. Large tensors are made on `device`."""
+
+    def __init__(self, construct: Callable[[], nn.Module], device: str | None = None) -> None:
+        self._construct, self._device = construct, device
+        self.model, self._slots = self._run(lambda index, slot: None)
+        self._watched = len(self._slots)
+        # Copies made by `deepcopy` appear without being registered.
+        self._names = named_tensors(self.model)
+        seen = {id(slot.tensor) for slot in self._slots}
+        late = {id(t): t for t in self._names.values() if id(t) not in seen}
+        self._slots += [Slot(tensor, False, [sample(tensor)]) for tensor in late.values()]
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """Each tensor once, under its first name, in the order of their creation."""
+        names = {id(tensor): name for name, tensor in reversed(self._names.items())}
+        return {names[id(s.tensor)]: s.tensor for s in self._slots if id(s.tensor) in names}
+
+    def finish(self, weights: Sequence[Weight]) -> tuple[nn.Module, dict[str, str]]:
+        """The model with these weights, and its own name for each that it has a place for.
+
+        That name is empty where the constructor kept only what it made of the weight.
+        """
+        matches = self._match(weights)
+        names = {id(tensor): name for name, tensor in self.tensors().items()}
+        places: dict[str, str] = {}
+        for slot, weight in matches.items():
+            places[weight.name] = places.get(weight.name) or names.get(id(slot.tensor), "")
+        plan = {
+            index: (matches[slot], step)
+            for index, slot in enumerate(self._slots)
+            if slot in matches and (step := _last_step(slot, matches[slot])) is not None
+        }
+        if all(_in_place_already(self._slots[i], weight) for i, (weight, _) in plan.items()):
+            return self.model, places
+
+        def give(index: int, slot: Slot) -> None:
+            if index in plan and index < self._watched and len(slot.history) <= plan[index][1] + 1:
+                _assign(slot.tensor, plan[index][0])
+
+        final = {id(self._slots[i].tensor): w for i, (w, step) in plan.items() if step == math.inf}
+        by_name = {name: final[id(t)] for name, t in self._names.items() if id(t) in final}
+        del self.model, self._slots, self._names, matches
+        model, _ = self._run(give)
+        for name, tensor in named_tensors(model).items():
+            if name in by_name:
+                _assign(tensor, by_name[name])
+        return model, places
+
+    def _run(self, on_change: Callable[[int, Slot], None]) -> tuple[nn.Module, list[Slot]]:
+        watch = Watch(on_change, self._device)
+        seed(WEIGHT_SEED)
+        try:
+            with watch.constructing(), whose(user=True):
+                model = self._construct()
+                if not isinstance(model, nn.Module):
+                    raise TypeError(f"{type(model).__name__} must be a subclass of torch.nn.Module")
+        except (RuntimeError, TypeError):
+            if not watch.moved:
+                raise
+        else:
+            for module, key in plain_attributes(model).values():
+                if any(moved() is vars(module)[key] for moved in watch.moved):
+                    vars(module)[key].data = vars(module)[key].cpu()  # `Module.to` leaves it there.
+            return model, watch.slots
+        self._device = None  # The constructor may need its tensors on the host.
+        return self._run(on_change)
+
+    def _match(self, weights: Sequence[Weight]) -> dict[Slot, Weight]:
+        """By name; then by value, which the shared seed gives; then by order and shape."""
+        slot_of = {id(slot.tensor): slot for slot in self._slots}
+        matches: dict[Slot, Weight] = {}
+        left = []
+        for weight in weights:
+            slot = slot_of.get(id(self._names.get(weight.name)))
+            fits = slot is not None and _same_shape(slot.tensor, weight.value)
+            if slot and fits and (not slot.derived or slot.history[-1] == weight.stock):
+                matches.setdefault(slot, weight)
+            if not slot or not fits or slot.derived:
+                left.append(weight)  # A derived tensor is right once its source is.
+        free = [slot for slot in self._slots if slot not in matches and not slot.derived]
+        parameters = [slot for slot in free if isinstance(slot.tensor, nn.Parameter)]
+        by_value = _pair(left, [(parameters, _has_been), (free, _has_been)])
+        in_step = len(parameters) == len(left) and all(
+            _same_shape(slot.tensor, weight.value)
+            for slot, weight in zip(parameters, left, strict=True)
+        )
+        if len(by_value) < len(left) and in_step:
+            return matches | dict(zip(parameters, left, strict=True))
+        rules = [(parameters, _equally_flat), (parameters, lambda slot, weight: True)]
+        return matches | _pair(left, rules, by_value)
+
+
+def _pair(
+    weights: Sequence[Weight], rules: Sequence[Rule], pairs: dict[Slot, Weight] | None = None
+) -> dict[Slot, Weight]:
+    """Rule by rule, give each weight the first free slot of its shape that fits."""
+    pairs = dict(pairs or {})
+    for slots, fits in rules:
+        for weight in [weight for weight in weights if weight not in pairs.values()]:
+            for slot in slots:
+                if (
+                    slot not in pairs
+                    and _same_shape(slot.tensor, weight.value)
+                    and fits(slot, weight)
+                ):
+                    pairs[slot] = weight
+                    break
+    return pairs
+
+
+def _has_been(slot: Slot, weight: Weight) -> bool:
+    return weight.stock in slot.history[slot.initialised :]
+
+
+def _equally_flat(slot: Slot, weight: Weight) -> bool:
+    return _flat(slot.history[-1]) == _flat(weight.stock)
+
+
+def _last_step(slot: Slot, weight: Weight) -> float | None:
+    """Until which change the slot is overwritten. Later ones are the constructor's own work."""
+    for step in range(slot.initialised, len(slot.history)):
+        if slot.history[step] == weight.stock:
+            return step if step < len(slot.history) - 1 else math.inf
+    return None if _same_draw(slot.history[-1], weight.stock) else math.inf
+
+
+def _same_draw(values: Sample, stock: Sample) -> bool:
+    """Whether the values are the reference's random ones, already scaled, rounded or transposed."""
+    if _flat(stock) or not stock[0] or not values[0]:
+        return False
+    factor = values[0] / stock[0]
+    scaled = all(
+        math.isclose(a, b * factor, rel_tol=0.02) for a, b in zip(values, stock, strict=True)
+    )
+    return factor == 1 or (scaled and len(stock) >= 8)
+
+
+def _in_place_already(slot: Slot, weight: Weight) -> bool:
+    if weight.perturbed or weight.stock not in slot.history:
+        return False
+    transformed = slot.history[-1] != weight.stock
+    tensor = slot.tensor.detach().to(weight.value.device, weight.value.dtype)
+    return transformed or torch.equal(tensor.reshape(weight.value.shape), weight.value)
+
+
+def _assign(tensor: torch.Tensor, weight: Weight) -> None:
+    if _same_shape(tensor, weight.value) and 0 not in tensor.stride():
+        tensor.detach().copy_(weight.value.reshape(tensor.shape))
+
+
+def _same_shape(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return [n for n in a.shape if n != 1] == [n for n in b.shape if n != 1]
+
+
+def _flat(values: Sample) -> bool:
+    return len(set(values)) == 1
