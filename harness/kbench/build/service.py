@@ -71,7 +71,9 @@ def _await_headers(*, sandboxed: bool) -> None:
     Its maker is a process of its own, so the work is not lost when this evaluation ends.
     """
     if not all(build.headers_ready()):
-        maker = subprocess.Popen(python_command(build.warm_up, None, sandboxed), start_new_session=True)
+        maker = subprocess.Popen(
+            python_command(build.warm_up, None, sandboxed), start_new_session=True
+        )
         while maker.poll() is None and not build.headers_ready()[0]:
             time.sleep(_POLL_S)
 
@@ -128,7 +130,11 @@ class Builds:
         if not result.ok:
             failure = f"Error building extension '{spec.name}': {self.so_far.errors[-1].message}"
             return self.so_far.model_copy(update={"failure": failure})
-        if not folder or not result.library or (spec.needs_cuda and self._options.mode == "compile"):
+        if (
+            not folder
+            or not result.library
+            or (spec.needs_cuda and self._options.mode == "compile")
+        ):
             self.so_far = self.so_far.model_copy(update={"built_not_loaded": True})
             return self.so_far
         library = folder / spec.identity[:16] / result.library.name

@@ -13,7 +13,9 @@ from kbench.errors import ProblemError
 from kbench.protocol.session import Access
 from kbench.schema.problem import Problem
 
-_OWN_VARIABLE = re.compile(r"KBENCH_(\w*TOKEN|CACHE|RUNS|LOCKS|IDLE|SANDBOX_READ|DATASET|BUILD_\w+)")
+_OWN_VARIABLE = re.compile(
+    r"KBENCH_(\w*TOKEN|CACHE|RUNS|LOCKS|IDLE|SANDBOX_READ|DATASET|BUILD_\w+)"
+)
 _MODEL_NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,95}(/[\w.-]{1,96})?")
 _CONFIGURATION = ["*.json", "*.txt", "*.model"]
 MAX_MODELS = 8
@@ -22,14 +24,21 @@ MAX_STAMPED_FILES = 10_000
 
 def grant(problem: Problem) -> Access:
     named = set(re.findall(r"\bKBENCH_\w+", problem.source))
-    environment = {n: os.environ[n] for n in sorted(named & {*os.environ}) if not _OWN_VARIABLE.fullmatch(n)}
+    environment = {
+        n: os.environ[n] for n in sorted(named & {*os.environ}) if not _OWN_VARIABLE.fullmatch(n)
+    }
     paths = {n: Path(v).absolute() for n, v in environment.items() if v and os.path.exists(v)}
     folder = problem.folder if problem.folder and problem.folder.is_dir() else None
     own = [*filter(None, [folder]), *paths.values()]
     models: list[Path] = []
     if "from_pretrained" in problem.source:
-        names = [*_names_in(problem.parse()), *(v for n, v in environment.items() if n not in paths)]
-        remote = [n for n in names if _MODEL_NAME.fullmatch(n) and not (folder and (folder / n).exists())]
+        names = [
+            *_names_in(problem.parse()),
+            *(v for n, v in environment.items() if n not in paths),
+        ]
+        remote = [
+            n for n in names if _MODEL_NAME.fullmatch(n) and not (folder and (folder / n).exists())
+        ]
         models = [_fetch(name, problem) for name in dict.fromkeys(remote[:MAX_MODELS])]
     return Access(
         folder=folder,
@@ -45,7 +54,9 @@ def _names_in(tree: ast.Module) -> Iterator[str]:
     """What `from_pretrained` is given: a string, or a variable that is set to one somewhere."""
     constants: dict[str, list[str]] = {}
     for node in ast.walk(tree):
-        if isinstance(node, ast.Assign) and isinstance(value := getattr(node.value, "value", 0), str):
+        if isinstance(node, ast.Assign) and isinstance(
+            value := getattr(node.value, "value", 0), str
+        ):
             for target in node.targets:
                 constants.setdefault(_name(target), []).append(value)
     for node in ast.walk(tree):
@@ -71,7 +82,9 @@ def _fetch(name: str, problem: Problem) -> Path:
             return Path(snapshot).parents[1]
     try:
         for weights in ("*.safetensors", "pytorch_model*.bin"):
-            snapshot = hub.snapshot_download(name, allow_patterns=[*_CONFIGURATION, weights], ignore_patterns=["*/*"])
+            snapshot = hub.snapshot_download(
+                name, allow_patterns=[*_CONFIGURATION, weights], ignore_patterns=["*/*"]
+            )
             if has_weights(snapshot):
                 break
     except Exception as error:
@@ -86,7 +99,9 @@ def _fetch(name: str, problem: Problem) -> Path:
 def _stamp(paths: list[Path]) -> str:
     digest, count = hashlib.sha256(), 0
     for path in paths:
-        for parent, _, names in os.walk(path) if path.is_dir() else [(str(path.parent), [], [path.name])]:
+        for parent, _, names in (
+            os.walk(path) if path.is_dir() else [(str(path.parent), [], [path.name])]
+        ):
             for name in sorted(names):
                 with contextlib.suppress(OSError):
                     found = os.stat(f"{parent}/{name}")

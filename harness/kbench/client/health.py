@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from kbench import build, sandbox
-from kbench.client import launcher
+from kbench.daemon import identity
 from kbench.devices import cards
 from kbench.errors import MachineError
 from kbench.storage.paths import cache_dir
@@ -74,7 +74,7 @@ def _card(gpus: list[cards.Card], cuda: str | None) -> Finding:
 def _torch_cuda() -> str | None:
     """Read from its version file, since importing torch takes seconds."""
     found = re.search(
-        r"^cuda\b.*= *(.+)$", (launcher.torch_folder() / "version.py").read_text(), re.M
+        r"^cuda\b.*= *(.+)$", (identity.torch_folder() / "version.py").read_text(), re.M
     )
     return ast.literal_eval(found[1]) if found else None
 

@@ -64,4 +64,9 @@ def _share() -> object:
     """Its cgroup, cores and cards. With the variables above, these decide which cards' UUIDs it
     sees; asking the driver for those would take a client half a second."""
     buses = sorted(path.name for path in Path("/proc/driver/nvidia/gpus").glob("*"))
-    return Path("/proc/self/cgroup").read_text(), sorted(os.sched_getaffinity(0)), cards.nodes(), buses
+    return (
+        Path("/proc/self/cgroup").read_text(),
+        sorted(os.sched_getaffinity(0)),
+        cards.nodes(),
+        buses,
+    )

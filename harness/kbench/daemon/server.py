@@ -85,7 +85,11 @@ class Daemon:
                     key.data()
             now = time.monotonic()
             idle_since = now if any(judge.clients for judge in self._judges) else idle_since
-            if self._listener and not ready and (now - idle_since > self._patience or not is_current()):
+            if (
+                self._listener
+                and not ready
+                and (now - idle_since > self._patience or not is_current())
+            ):
                 self._stop_listening()
             for judge in self._judges:
                 expired = not self._listener or now - judge.idle_since > JUDGE_IDLE_S
@@ -129,7 +133,9 @@ class Daemon:
             judge = judges.get(card)
             if card not in self._locks:
                 self._locks[card] = Lock(card.device, card.id)
-            load = (judge.clients if judge else 0) or len(found) > 1 and not self._locks[card].is_free()
+            load = (judge.clients if judge else 0) or (
+                len(found) > 1 and not self._locks[card].is_free()
+            )
             return load, 2 if not judge else judge.last_problem != hello.problem
 
         card = min(found, key=reluctance)
@@ -157,7 +163,9 @@ class Daemon:
 
     def _hear(self, judge: JudgeProcess) -> None:
         try:
-            message = judge.channel.expect(session.Served, session.SpawnWorker, session.SpawnBuilder)
+            message = judge.channel.expect(
+                session.Served, session.SpawnWorker, session.SpawnBuilder
+            )
         except Closed:
             self._selector.unregister(judge.channel.socket)
             self._judges.remove(judge)

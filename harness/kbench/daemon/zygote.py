@@ -18,7 +18,7 @@ from kbench import build, sandbox
 from kbench.devices import cards
 from kbench.errors import MachineError
 from kbench.protocol import session
-from kbench.protocol.channel import Message
+from kbench.protocol.channel import Closed, Message
 from kbench.sandbox import linux
 
 WORKER_ENVIRONMENT = {
@@ -40,7 +40,12 @@ def preload() -> None:
     # torch's extension module asks this at import, and the real answer would start the driver.
     with mock.patch.object(torch.cuda, "is_available", lambda: True):
         importlib.import_module("torch.utils.cpp_extension")
-    for name in ("numpy.random", "kbench.judge.server", "kbench.worker.main", "kbench.build.service"):
+    for name in (
+        "numpy.random",
+        "kbench.judge.server",
+        "kbench.worker.main",
+        "kbench.build.service",
+    ):
         importlib.import_module(name)
     importlib.import_module("kbench.judge.report").versions()
     kinds = [Message]
@@ -72,7 +77,10 @@ def spawn(order: session.SpawnWorker | session.SpawnBuilder, descriptors: list[i
                 frozenset(order.guards), tuple(order.read), gpu=order.gpu, env=WORKER_ENVIRONMENT
             )
             sandbox.start_keeper(
-                policy, lambda: main.serve(socket.socket(fileno=connection)), [connection], *keepers_ends
+                policy,
+                lambda: main.serve(socket.socket(fileno=connection)),
+                [connection],
+                *keepers_ends,
             )
     for descriptor in descriptors:
         os.close(descriptor)
@@ -86,6 +94,8 @@ def fork(body: Callable[[], object], keep: Sequence[int]) -> int:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         linux.close_all_but(list(keep))
         body()
+    except Closed:
+        pass
     except Exception:
         traceback.print_exc()
     finally:

@@ -1,15 +1,13 @@
 """The machine's GPUs and processor cores. No torch here."""
 
 import contextlib
-import math
 import functools
 import json
+import math
 import os
 import platform
 import re
 import subprocess
-import sys
-import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -85,5 +83,3 @@ def numbered(found: list[Card], number: int) -> Card:
     if number >= len(found):
         raise MachineError(f"There is no card {number}: {len(found)} can be used.")
     return found[number]
-
-

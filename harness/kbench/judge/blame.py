@@ -9,8 +9,15 @@ import torch
 from kbench import errors
 from kbench.judge.job import Job, Results, Room
 from kbench.judge.sharing.turns import Evicted
+from kbench.judge.workers.worker import (
+    PROBLEM_LIMIT_S,
+    BrokeProtocol,
+    Died,
+    Raised,
+    TimedOut,
+    WorkerFault,
+)
 from kbench.schema import text
-from kbench.judge.workers.worker import PROBLEM_LIMIT_S, BrokeProtocol, Died, Raised, TimedOut, WorkerFault
 from kbench.schema.feedback import Failed, error
 from kbench.schema.solution import MAIN_FILE
 
@@ -38,7 +45,7 @@ _ADVICE = {
     "^ModuleNotFoundError": "A solution is one file, and can import only installed packages.",
 }
 _PROBLEM_ADVICE = {
-    "^(PermissionError|FileNotFoundError|KeyError: '(KBENCH|HF)_)|Read-only file|Network is|offline": (
+    "^(PermissionError|FileNotFoundError|KeyError: '(KBENCH|HF)_)|Read-only file|Network is": (
         "A problem runs in a sandbox. It can read its own folder, the hub models that it names, "
         "and the KBENCH_ variables that it names, with the paths in them."
     ),
@@ -74,13 +81,15 @@ def failure(job: Job, found: Results, fault: Exception) -> Failed:
     if isinstance(fault, Failed):
         return fault
     if isinstance(fault, WorkerFault) and fault.worker is found.worker:
-        if isinstance(fault, Raised) and fault.error.from_build and found.builder:
-            if failed_builds := found.builder.builds.errors:
-                return Failed("compile_error", *failed_builds)
+        failed_builds = found.builder.builds.errors if found.builder else []
+        if isinstance(fault, Raised) and fault.error.from_build and failed_builds:
+            return Failed("compile_error", *failed_builds)
         failed = _of_the_worker(fault, job.card.device.is_accelerator, job.options.timeout)
         if fault.case:
             first = failed.feedback[0]
-            first.message = f"{first.message.rstrip('.')}.\nThis happened on {text.printable(fault.case)}."
+            first.message = (
+                f"{first.message.rstrip('.')}.\nThis happened on {text.printable(fault.case)}."
+            )
         if isinstance(fault, TimedOut):
             with job.card.turns.waiting():
                 fault.worker.process.close()  # Until then, its kernel holds the card.
@@ -96,11 +105,17 @@ def not_the_solution(job: Job, fault: Exception) -> errors.KbenchError:
     if not isinstance(fault, WorkerFault):
         return errors.HarnessError(f"The judge could not go on: {fault!r:.300}")
     if _is_out_of_memory(fault) or (isinstance(fault, Died) and fault.finished.limit):
-        return errors.MachineError(f"The reference of {name} needs more than this machine has free: {fault}")
+        return errors.MachineError(
+            f"The reference of {name} needs more than this machine has free: {fault}"
+        )
     if isinstance(fault, Died) and fault.finished.returncode in (-9, -15):
-        return errors.HarnessError(f"A worker was killed, through no fault of the solution: {fault}")
+        return errors.HarnessError(
+            f"A worker was killed, through no fault of the solution: {fault}"
+        )
     if isinstance(fault, Raised) and not fault.error.by_user:
-        return errors.HarnessError(f"kbench failed in the reference's worker: {fault.error.message}")
+        return errors.HarnessError(
+            f"kbench failed in the reference's worker: {fault.error.message}"
+        )
     if isinstance(fault, TimedOut):
         return errors.ProblemError(f"The code of {name} did not finish within {PROBLEM_LIMIT_S} s.")
     hints = [hint for pattern, hint in _PROBLEM_ADVICE.items() if re.search(pattern, str(fault))]

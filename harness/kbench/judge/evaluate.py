@@ -17,7 +17,14 @@ from kbench.judge.workers.worker import WorkerFault
 from kbench.schema.feedback import Failed
 from kbench.schema.verdict import Verdict
 
-_FAULTS = (Failed, WorkerFault, Evicted, torch.OutOfMemoryError, torch.AcceleratorError, MemoryError)
+_FAULTS = (
+    Failed,
+    WorkerFault,
+    Evicted,
+    torch.OutOfMemoryError,
+    torch.AcceleratorError,
+    MemoryError,
+)
 
 
 def _run_stages(job: Job, found: Results, held: ExitStack) -> None:
@@ -44,7 +51,9 @@ def _run_stages(job: Job, found: Results, held: ExitStack) -> None:
     solution = held.enter_context(steps.constructed(problem, loader.worker))
     found.remarks += steps.unmatched_weights(solution)
 
-    found.checks = checks = Checks(problem, solution, job.seed, last_resort=found.room > Room.SHARED)
+    found.checks = checks = Checks(
+        problem, solution, job.seed, last_resort=found.room > Room.SHARED
+    )
     checks.run(lambda case: enter("check", case), stock_only=options.stock_only)
     found.remarks += steps.lowered_precision(job, checks)
     loader.keep_compiled_kernels()

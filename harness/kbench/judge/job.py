@@ -69,15 +69,25 @@ class Stages:
 
 class Job:
     def __init__(
-        self, submit: Submit, card: SharedCard, supply: Supply, problems: PreparedProblems, stages: Stages
+        self,
+        submit: Submit,
+        card: SharedCard,
+        supply: Supply,
+        problems: PreparedProblems,
+        stages: Stages,
     ) -> None:
-        self.request, self.options, self._access = submit.request, submit.request.options, submit.access
+        self.request, self.options, self._access = (
+            submit.request,
+            submit.request.options,
+            submit.access,
+        )
         self.card, self.supply, self.problems, self.stages = card, supply, problems, stages
         self.seed = self.options.seed or secrets.token_hex(16)
         self.guards = sandbox.available_guards() if self.options.sandbox else frozenset({"limits"})
         if self.options.sandbox and not sandbox.sufficient(self.guards):
             raise MachineError(
-                f"This machine cannot confine a solution (it offers: {', '.join(sorted(self.guards))}). "
+                "This machine cannot confine a solution "
+                f"(it offers: {', '.join(sorted(self.guards))}). "
                 "Run `kbench doctor` for the remedy, or pass --no-sandbox for code that you trust."
             )
 

@@ -55,7 +55,8 @@ class Setting:
             source=self.problem.source,
             precision=self.precision,
             folder=self.access.folder if with_access else None,
-            environment=self.access.hub_environment | (self.access.environment if with_access else {}),
+            environment=self.access.hub_environment
+            | (self.access.environment if with_access else {}),
         )
 
 
@@ -86,9 +87,18 @@ class PreparedProblem:
         return self.card.device.worker_bytes + 2 * self.reference.weight_bytes
 
     def draw(
-        self, shape: Shape, secret: str, label: str, changes: Changes = (), *, forward_only: bool = False
+        self,
+        shape: Shape,
+        secret: str,
+        label: str,
+        changes: Changes = (),
+        *,
+        forward_only: bool = False,
     ) -> Inputs:
-        weights, arguments = self.reference.weights(shape.init), shape.arguments(self.card.device.name)
+        weights, arguments = (
+            self.reference.weights(shape.init),
+            shape.arguments(self.card.device.name),
+        )
         seed = derive(secret, f"{shape.name}/{label}")
         inputs = self.reference.draw(weights, arguments, seed, changes)
         if self.setting.backward and not forward_only:

@@ -102,7 +102,9 @@ def _feedback(job: Job, found: Results, builds: Builds, status: Status) -> list[
     return items
 
 
-def _unranked_reason(job: Job, found: Results, status: Status, feedback: list[Feedback]) -> str | None:
+def _unranked_reason(
+    job: Job, found: Results, status: Status, feedback: list[Feedback]
+) -> str | None:
     if found.failure:
         return f"its status is {status}"
     if not found.ownership:
@@ -119,6 +121,10 @@ def _summary(found: Results, status: Status, speedup: float | None, unranked: st
     if found.failure:
         return text.shorten(found.failure.feedback[0].message, 600)
     if speedup is None:
-        return "It builds; nothing was run." if status == "compiled" else "It is right; it was not timed."
+        return (
+            "It builds; nothing was run."
+            if status == "compiled"
+            else "It is right; it was not timed."
+        )
     summary = f"It is right, at {speedup:.3g}× the reference's speed."
     return f"{summary} It is not ranked: {unranked}." if unranked else summary

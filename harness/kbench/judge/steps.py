@@ -52,7 +52,10 @@ def prepare_early(job: Job, problem: PreparedProblem) -> None:
 
 @contextlib.contextmanager
 def card_alone(problem: PreparedProblem) -> Iterator[None]:
-    with problem.reference.held(), problem.card.alone(own_solution_too=not baseline.is_prepared(problem)):
+    with (
+        problem.reference.held(),
+        problem.card.alone(own_solution_too=not baseline.is_prepared(problem)),
+    ):
         baseline.prepare(problem)
         yield
 
@@ -74,7 +77,9 @@ def compile_only(job: Job, found: Results, solution: Solution, held: ExitStack) 
         loader = load_solution(job, found, solution, held)
         loader.worker.ask(m.Construct(init=job.request.problem.timed[0].init), m.Constructed)
     except Raised as fault:
-        if not found.worker or not (found.builder.builds.built_not_loaded or blame.needs_a_card(fault)):
+        if not found.worker or not (
+            found.builder.builds.built_not_loaded or blame.needs_a_card(fault)
+        ):
             raise
     found.builder.await_foretold(record=True)
     if errors := found.builder.builds.errors:
@@ -115,7 +120,9 @@ def lowered_precision(job: Job, checks: Checks) -> list[Feedback]:
 
 
 def profile(job: Job, checks: Checks, solution: Solution, builder: Builder) -> ownership.Ownership:
-    traces = [profiler.trace(checks, shape, job.options.timeout) for shape in job.request.problem.timed]
+    traces = [
+        profiler.trace(checks, shape, job.options.timeout) for shape in job.request.problem.timed
+    ]
     libraries = [path.read_bytes() for path in builder.builds.libraries]
     return ownership.assess(traces, solution.text, libraries)
 

@@ -73,7 +73,9 @@ class Fault(Message):
     @classmethod
     def of(cls, error: BaseException) -> "Fault":
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            error = errors.MachineError(f"The disk is full ({error.filename or 'temporary files'}).")
+            error = errors.MachineError(
+                f"The disk is full ({error.filename or 'temporary files'})."
+            )
         elif not isinstance(error, errors.KbenchError):
             story = "".join(traceback.format_exception(error))[-3000:]
             error = errors.HarnessError(f"kbench failed:\n{story}")

@@ -52,7 +52,7 @@ class Spec(_Strict):
     summary: str = ""
     arithmetic: Literal["tf32", "fp16", "bf16"] | None = None
     """Every output gets at least this type's tolerance."""
-    timed: list[Shape] = Field(default=[], min_length=1)
+    timed: list[Shape] = []
     check: list[Shape] = []
     tolerance: Tolerance | None = None
     """It decides the status, and kbench's own limits then only warn."""

@@ -40,5 +40,3 @@ class Lock:
 
     def release(self) -> None:
         fcntl.flock(self._file, fcntl.LOCK_UN)
-
-

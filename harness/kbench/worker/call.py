@@ -56,7 +56,9 @@ class Program:
     @classmethod
     def of(cls, forward: Callable[..., object], model: nn.Module, places: Places) -> Self:
         tensors = named_tensors(model)
-        return cls(forward, {k: (tensors.get(at or ""), shape) for k, (at, shape) in places.items()})
+        return cls(
+            forward, {k: (tensors.get(at or ""), shape) for k, (at, shape) in places.items()}
+        )
 
 
 class Call:

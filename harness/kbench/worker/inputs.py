@@ -1,10 +1,9 @@
 """Draw a problem's inputs."""
 
-import contextlib
 import inspect
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any

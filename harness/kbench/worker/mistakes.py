@@ -58,7 +58,7 @@ def of_the_model(model: nn.Module, source: str, stock: Mapping[str, float]) -> I
 
 
 def of_the_layout(shapes: Sequence[Sequence[int]]) -> Iterator[Mistake]:
-    shape = list(max(shapes, key=len, default=()))
+    shape = max(map(list, shapes), key=len, default=list[int]())
     pairs = itertools.combinations(range(min(len(shape), 5)), 2)
     for i, j in sorted(pairs, key=lambda pair: pair[1] - pair[0]):  # Neighbours are likelier.
         if shape[i] > 1 and shape[j] > 1:

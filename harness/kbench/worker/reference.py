@@ -11,7 +11,6 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from kbench.protocol import messages as m
-from kbench.protocol.layout import DTYPES
 from kbench.worker import mistakes, setup, variants
 from kbench.worker.call import Program, Template
 from kbench.worker.errors import whose
@@ -107,7 +106,7 @@ class ReferenceHost(ModelHost):
         return m.Mistakes(found=[(mistake.finding, mistake.hint) for mistake in self._mistakes])
 
     def check_outputs(self, command: m.CheckOutputs) -> m.Checked:
-        """A checker that raises on a solution's outputs, but not on the right ones, refuses them."""
+        """A checker that raises on a solution's outputs alone refuses them."""
 
         def check(outputs: Any) -> object:
             tensors = [self._view(layout).clone() for layout in command.arguments.tensors]
@@ -157,7 +156,10 @@ class ReferenceHost(ModelHost):
                 case "mistake":
                     forward = self._mistakes[number].make(model)
         torch.backends.cudnn.allow_tf32 = kind != "float32"
-        torch.backends.cuda.matmul.allow_tf32 = kind != "float32" and "tf32" in (kind, self._precision)
+        torch.backends.cuda.matmul.allow_tf32 = kind != "float32" and "tf32" in (
+            kind,
+            self._precision,
+        )
         return Program.of(forward, model, self._parameters)
 
     def _null(self, command: m.Vary) -> Program:

@@ -38,7 +38,9 @@ def _walk(value: object, depth: int) -> Iterator[object]:
     elif value is None or isinstance(value, Number | str):
         yield value
     elif depth and not callable(value):
-        inner = value if isinstance(value, list | tuple | Mapping) else getattr(value, "__dict__", ())
+        inner = (
+            value if isinstance(value, list | tuple | Mapping) else getattr(value, "__dict__", ())
+        )
         for part in inner.values() if isinstance(inner, Mapping) else inner:
             yield from _walk(part, depth - 1)
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -55,7 +55,7 @@ def in_float64(model: nn.Module) -> Forward:
         result = wide(*args, **kwargs)
         if any(getattr(x, "dtype", None) == torch.float64 for x in tree_leaves((args, kwargs))):
             return result
-        leaves = [leaf for _, leaf in flatten(result)]
+        leaves: list[Any] = [leaf for _, leaf in flatten(result)]
         return [y.float() if getattr(y, "dtype", None) == torch.float64 else y for y in leaves]
 
     return forward
@@ -105,7 +105,9 @@ class Edges(TorchFunctionMode):
             # Whole numbers are exact: they were rounded before, or are indices.
             if (result.is_floating_point() and result.itemsize > 1) or torch.equal(x, x.round()):
                 return result
-        factor = 1 + self._direction * torch.finfo(x.dtype).eps * (_EDGE_ULPS if x.itemsize > 2 else 1)
+        factor = 1 + self._direction * torch.finfo(x.dtype).eps * (
+            _EDGE_ULPS if x.itemsize > 2 else 1
+        )
         moved = x.mul_(factor) if name.endswith("_") else x * factor
         return func(moved, *args[1:], **(kwargs or {}))
 

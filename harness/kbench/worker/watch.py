@@ -147,7 +147,9 @@ class Watch(TorchFunctionMode):
 
 def _is_large_for_the_host(args: Any, kwargs: dict[str, Any]) -> bool:
     size = args[0] if len(args) == 1 and isinstance(args[0], tuple | list) else args
-    placed = any(kwargs.get(key) is not None for key in ("device", "generator", "out", "pin_memory"))
+    placed = any(
+        kwargs.get(key) is not None for key in ("device", "generator", "out", "pin_memory")
+    )
     return not placed and all(type(n) is int for n in size) and math.prod(size) >= _LARGE
 
 

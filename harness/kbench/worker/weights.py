@@ -32,7 +32,11 @@ def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
     found = {}
     for prefix, module in model.named_modules(remove_duplicate=False):
         # In a TorchScript module the first two are no dictionaries, but they do have items.
-        for name, value in (*module._parameters.items(), *module._buffers.items(), *vars(module).items()):
+        for name, value in (
+            *module._parameters.items(),
+            *module._buffers.items(),
+            *vars(module).items(),
+        ):
             if holds_weights(value):
                 found[f"{prefix}.{name}".lstrip(".")] = value
     return found

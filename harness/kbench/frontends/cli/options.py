@@ -34,6 +34,9 @@ RunsOption = Annotated[
 ]
 CompileOnlyOption = Annotated[bool, Option("--compile-only", help="Only build; needs no GPU.")]
 CheckOnlyOption = Annotated[bool, Option("--check-only", help="Check, but do not time.")]
+BackwardOption = Annotated[
+    bool, Option("--backward", help="Judge the backward pass too, and time both passes together.")
+]
 StockOnlyOption = Annotated[
     bool, Option("--stock-only", help="Check the problem's own inputs alone.")
 ]

@@ -48,7 +48,11 @@ def prepare(problem: PreparedProblem) -> list[str]:
 
 class Audit:
     def __init__(self, problem: PreparedProblem) -> None:
-        self._problem, self._reference, self._shape = problem, problem.reference, problem.problem.timed[0]
+        self._problem, self._reference, self._shape = (
+            problem,
+            problem.reference,
+            problem.problem.timed[0],
+        )
         self._calibration = Calibration(problem, last_resort=True)
         self._comparer = Comparer(problem, self._calibration)
         self._reset()
@@ -110,7 +114,9 @@ class Audit:
         return calls, second
 
     def _ignored_inputs(self, other: Inputs, second: dict[str, Tensor]) -> Iterator[str]:
-        def unmoved(change: Callable[[Inputs], Inputs], known: dict[str, Tensor] | None) -> list[str]:
+        def unmoved(
+            change: Callable[[Inputs], Inputs], known: dict[str, Tensor] | None
+        ) -> list[str]:
             """The outputs that stay as they are, when `change` makes inputs of a new draw."""
             names = list(self._outputs)
             for number in range(1 + _CONFIRMATIONS):
@@ -138,7 +144,11 @@ class Audit:
 
     def _stated_rules(self) -> Iterator[str]:
         first, described = self._first, self._inputs.weights.described
-        if not (self._shape.tolerance or self._problem.problem.settings.tolerance or described.has_checker):
+        if not (
+            self._shape.tolerance
+            or self._problem.problem.settings.tolerance
+            or described.has_checker
+        ):
             return
         zeros = Call({name: torch.zeros_like(y) for name, y in first.outputs.items()})
         trial = Trial(Plan("audit", "stock", self._shape), self._inputs, [], first, zeros)
@@ -156,8 +166,12 @@ class Audit:
             return
         ignored = []
         for info in (info for info in inputs.weights.described.weights if info.parameter):
-            moved = self._calibration.run(Vary(kind="other_weight", names=[info.name]), inputs, first)
-            ignored += [info.name] * all(self._alike(n, (moved or {}).get(n)) for n in self._outputs)
+            moved = self._calibration.run(
+                Vary(kind="other_weight", names=[info.name]), inputs, first
+            )
+            ignored += [info.name] * all(
+                self._alike(n, (moved or {}).get(n)) for n in self._outputs
+            )
         if ignored:
             yield f"No output depends on these weights: {', '.join(ignored)}."
         for position, x in enumerate(inputs.tensors):
@@ -168,11 +182,13 @@ class Audit:
         if note:
             yield "The reference cannot run in float64."
         for name in truth.keys() & self._outputs.keys():
-            own = calibration.own_errors(self._outputs[name], truth[name], self._problem.card.device)
+            own = calibration.own_errors(
+                self._outputs[name], truth[name], self._problem.card.device
+            )
             if own is calibration.NOISE:
                 yield f"`{name}` is zero but for the reference's rounding."
             elif own.l2 > (self._comparer.limit(name, self._outputs[name]).l2 or 1):
-                yield f"The reference's own error in `{name}` is {own.l2:.1g}, which raises the limit."
+                yield f"The reference's own error in `{name}` is {own.l2:.1g}: the limit rises."
 
     def _domain(self) -> Iterator[str]:
         if self._problem.problem.lists_cases:
@@ -185,7 +201,9 @@ class Audit:
         for change in (SIGNS, *RESCALINGS):
             changes, defined = (*base, (change, positions)), False
             with _unless_refused():
-                inputs = self._problem.draw(self._shape, self._problem.seed, change, changes, forward_only=True)
+                inputs = self._problem.draw(
+                    self._shape, self._problem.seed, change, changes, forward_only=True
+                )
                 defined = _not_finite(self._results(self._reference.call(inputs), inputs)) <= usual
             if not defined:
                 yield f"The case '{change}' cannot be checked: the reference is not defined there."

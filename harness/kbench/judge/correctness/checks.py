@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import torch
 
-
 from kbench.errors import ProblemError
 from kbench.judge.correctness import compare, stated
 from kbench.judge.correctness.calibration import Calibration
@@ -39,7 +38,10 @@ class Checks:
         self.signed: Plan | None = None  # The case with mixed signs, if the reference takes it.
         self.stock: dict[str, tuple[Call, Call]] = {}  # For each shape: both sides' claims.
         calibration = Calibration(problem, last_resort=last_resort)
-        self.comparer, self._diagnosis = Comparer(problem, calibration), Diagnosis(problem, calibration)
+        self.comparer, self._diagnosis = (
+            Comparer(problem, calibration),
+            Diagnosis(problem, calibration),
+        )
         self._reference, self._rules = problem.reference, problem.setting.rules
         self._draws, self._not_finite = 0, 0
         self._widenable: tuple[int, ...] | None = None
@@ -78,7 +80,9 @@ class Checks:
             return None
         case = self.case(plan)
         try:
-            actual = self.solution.call(inputs, expected, timed=timed, by_judge=by_judge, guarded=guarded)
+            actual = self.solution.call(
+                inputs, expected, timed=timed, by_judge=by_judge, guarded=guarded
+            )
             trial = Trial(plan, inputs, self._earlier.copy(), expected, actual)
             self._judge(trial, case)
         except (Failed, WorkerFault) as fault:
@@ -96,7 +100,9 @@ class Checks:
         """New inputs. Afterwards both sides are in the same state, and have room for a call."""
         self._draws += 1
         label = f"{plan.name}/{self._draws}"
-        inputs = self.problem.draw(plan.shape, self.seed, label, plan.changes, forward_only=forward_only)
+        inputs = self.problem.draw(
+            plan.shape, self.seed, label, plan.changes, forward_only=forward_only
+        )
         self._widenable = inputs.widenable if self._widenable is None else self._widenable
         if length := self.problem.sequence_length:
             if len(self._earlier) >= length or plan.shape is not self._sequence:
@@ -156,21 +162,24 @@ class Checks:
         yield plans[0]
         if self.case(plans[0]).result == "skipped" and 1 < len(positions) <= MAX_TRIED_ALONE:
             # Perhaps only some inputs, such as a variance, must stay positive.
-            plans = [Plan(f"{SIGNS} in input {n}", "wider", shape, ((SIGNS, (n,)),)) for n in positions]
+            plans = [
+                Plan(f"{SIGNS} in input {n}", "wider", shape, ((SIGNS, (n,)),)) for n in positions
+            ]
             yield from plans
         self.signed = next((p for p in plans[::-1] if self.case(p).result == "passed"), None)
         base = self.signed.changes if self.signed else ()
         for change in RESCALINGS:
             yield Plan(change, "wider", shape, (*base, (change, positions)))
 
-    def _expect(self, plan: Plan, inputs: Inputs, **how: bool) -> Call | None:
+    def _expect(self, plan: Plan, inputs: Inputs, *, timed: bool, by_judge: bool) -> Call | None:
         """The reference's answer, unless these wider inputs lie outside its domain."""
         try:
-            expected = self._reference.call(inputs, **how)
+            expected = self._reference.call(inputs, timed=timed, by_judge=by_judge)
         except Raised as refusal:
             if plan.kind != "wider" or refusal.out_of_memory:
                 raise
-            return self._skip(plan, "the reference refuses these inputs")
+            self._skip(plan, "the reference refuses these inputs")
+            return None
         if plan.kind in ("stock", "wider") and not self.problem.problem.lists_cases:
             device, results = self.problem.card.device.name, expected.results(expected, inputs)
             surveys = {name: compare.survey(y, device) for name, y in results.items()}
@@ -179,7 +188,8 @@ class Checks:
                 self.comparer.stock_scales = {name: size for name, (size, _) in surveys.items()}
                 self._not_finite = not_finite
             elif not_finite > self._not_finite:
-                return self._skip(plan, "the reference is not finite there")
+                self._skip(plan, "the reference is not finite there")
+                return None
         return expected
 
     def _judge(self, trial: Trial, case: Case) -> None:
@@ -212,7 +222,9 @@ class Checks:
         """What the solution wrongly wrote or left unwritten, and the results to compare."""
         expected, actual = trial.expected, trial.actual
         names = [*expected.outputs, *actual.gradients]
-        names += [after_the_call(position) for position in expected.changed if position in actual.changed]
+        names += [
+            after_the_call(position) for position in expected.changed if position in actual.changed
+        ]
         if self._rules != "kbench":
             return [], names
         # An input that the reference only uses as scratch and returns need not be written.
@@ -250,7 +262,10 @@ class Checks:
 def _claims(call: Call) -> Call:
     """The call without its tensors' memory."""
     nothing = torch.empty(0)
-    gradients, changed = dict.fromkeys(call.gradients, nothing), dict.fromkeys(call.changed, nothing)
+    gradients, changed = (
+        dict.fromkeys(call.gradients, nothing),
+        dict.fromkeys(call.changed, nothing),
+    )
     return replace(call, outputs={}, gradients=gradients, changed=changed)
 
 

@@ -143,7 +143,9 @@ def measure(
             norm = vector_norm(error.where(size < _huge(expected), 0)).item()
         rows = _row_sizes(usual)
         scales = _row_scales(rows, size.shape, scale, tiny, limit)
-        ratio = (error.reshape(len(rows), -1) / (size.reshape(len(rows), -1) + scales)).view_as(size)
+        ratio = (error.reshape(len(rows), -1) / (size.reshape(len(rows), -1) + scales)).view_as(
+            size
+        )
         worst = vector_norm(ratio, math.inf).item()
         total, largest = math.hypot(total, norm), max(largest, worst)
         if worst > limit.element or beyond is not None:
@@ -157,11 +159,11 @@ def measure(
 
 def beyond_tolerance(actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance) -> int:
     """How many elements do not match, as `torch.isclose` has it."""
-    rule = {"rtol": tolerance.rtol, "atol": tolerance.atol, "equal_nan": True}
-    return sum(
-        int((~torch.isclose(widen(actual[i]), widen(expected[i]), **rule)).sum())  # type: ignore[arg-type]
-        for i in pieces(expected.shape)
-    )
+    count = 0
+    for index in pieces(expected.shape):
+        got, want = widen(actual[index]), widen(expected[index])
+        count += int((~got.isclose(want, tolerance.rtol, tolerance.atol, equal_nan=True)).sum())
+    return count
 
 
 def _measure_in_one_pass(
@@ -183,7 +185,7 @@ def _measure_in_one_pass(
 
 
 def _row_sizes(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
-    """The RMS of each row, as a column. Short last axes are taken together, as a batch's members."""
+    """The RMS of each row, as a column. Short last axes are taken together."""
     length = 1
     for size in reversed(tensor.shape):
         length *= size if length < _SHORTEST_MEMBER else 1

@@ -75,7 +75,9 @@ class Comparer:
         setting, arithmetic = problem.setting, problem.problem.settings.arithmetic
         self.allowed = [arithmetic] * bool(arithmetic) + ["tf32"] * (setting.precision == "tf32")
         self.stock_scales: dict[str, float] = {}
-        self._cancelling: set[tuple[str, str]] = set()  # Outputs with rows that are small by chance.
+        self._cancelling: set[tuple[str, str]] = (
+            set()
+        )  # Outputs with rows that are small by chance.
 
     def limit(self, name: str, expected: torch.Tensor, plan: Plan | None = None) -> Limit:
         if self._problem.setting.rules == "kernelbench":
@@ -91,7 +93,9 @@ class Comparer:
 
     def measure(self, trial: Trial, names: list[str]) -> Comparison:
         """Against the base tolerance alone."""
-        actual, expected = (c.results(trial.expected, trial.inputs) for c in (trial.actual, trial.expected))
+        actual, expected = (
+            c.results(trial.expected, trial.inputs) for c in (trial.actual, trial.expected)
+        )
         outputs = []
         for name in names:
             got, want = actual[name], expected[name]
@@ -145,7 +149,11 @@ class Comparer:
             unusual = output.name in usual and own.l2 > 10 * usual[output.name].l2
             if own is NOISE:
                 comparison.notes.append(f"`{output.name}` is zero but for the reference's rounding")
-            elif own.l2 > _ILL_CONDITIONED and not output.is_gradient and (trial.plan.kind == "wider" or unusual):
+            elif (
+                own.l2 > _ILL_CONDITIONED
+                and not output.is_gradient
+                and (trial.plan.kind == "wider" or unusual)
+            ):
                 comparison.ill_conditioned = True
             elif own.l2 > (_MEANINGLESS_GRADIENT if output.is_gradient else MEANINGLESS):
                 comparison.ill_conditioned = trial.plan.kind == "wider" or unusual
@@ -157,7 +165,10 @@ class Comparer:
                     )
                 continue
             limit = limits.raised(limit, own)
-            if limit.small_rows and compare.measure(truth[output.name], output.expected, limit, self._device).wrong:
+            if (
+                limit.small_rows
+                and compare.measure(truth[output.name], output.expected, limit, self._device).wrong
+            ):
                 limit = replace(limit, small_rows=False)  # The reference loses those rows too.
             self._set_limit(output, limit)
 
@@ -174,7 +185,9 @@ class Comparer:
                 replace(o, expected=y, errors=compare.measure(o.actual, y, o.limit, self._device))
                 for o, y in ((o, results[o.name]) for o in comparison.outputs)
             ]
-            if sum(o.errors.wrong for o in others) < sum(o.errors.wrong for o in comparison.outputs):
+            if sum(o.errors.wrong for o in others) < sum(
+                o.errors.wrong for o in comparison.outputs
+            ):
                 comparison.outputs = others
                 comparison.notes.append("exact ties were broken in another order")
             if not comparison.wrong:
@@ -186,7 +199,7 @@ class Comparer:
         for number in range(4):
             doubtful = [
                 o for o in comparison.wrong
-                if o.expected.itemsize >= 4 and _AMPLIFIED < o.own_error and o.errors.l2 < 50 * o.own_error
+                if o.expected.itemsize >= 4 and o.own_error > max(_AMPLIFIED, o.errors.l2 / 50)
             ]  # fmt: skip
             variant = Vary(kind="nudged_wide", size=_ULPS, number=number << 16)
             if not doubtful or not (moved := self._calibration.rerun(variant, trial)):
@@ -205,7 +218,9 @@ class Comparer:
         size = self._nudge_size(trial, comparison.wrong)
         for number, variant in enumerate(_nudges(size, kinks=bool(trial.expected.gradients))):
             moved = self._calibration.rerun(variant, trial)
-            if moved is None or (variant.kind == "nudged_whole" and self._jumps(trial, moved, size)):
+            if moved is None or (
+                variant.kind == "nudged_whole" and self._jumps(trial, moved, size)
+            ):
                 moved = {}  # What cannot be shown to be unstable is not excused.
             for o in (output for output in comparison.wrong if output.name in moved):
                 reach = (masks[o.name], o.expected, o.actual, moved[o.name], size, self._device)
@@ -264,7 +279,9 @@ def _nudges(size: float, *, kinks: bool) -> Iterator[Vary]:
     for pair in range(_NUDGES * (1 + kinks)):
         whole = kinks and pair % 2
         for sign in (1, -1):
-            yield Vary(kind="nudged_whole" if whole else "nudged", size=sign * size, number=pair << 16)
+            yield Vary(
+                kind="nudged_whole" if whole else "nudged", size=sign * size, number=pair << 16
+            )
 
 
 def _repeats_an_index(output: Output) -> bool:

@@ -33,7 +33,9 @@ class Plan:
         return f"{self.shape.name}/{self.changes}"
 
     def __str__(self) -> str:
-        done = " and ".join(RESCALINGS.get(c, "gave its draws random signs") for c, _ in self.changes)
+        done = " and ".join(
+            RESCALINGS.get(c, "gave its draws random signs") for c, _ in self.changes
+        )
         return {
             "stock": f"the problem's own inputs ({self.name})",
             "wider": f"the problem's inputs with {self.name} (kbench {done})",

@@ -42,7 +42,9 @@ def check(checks: Checks) -> list[Feedback]:
     case = checks.case(plan)
     try:
         within = _move(checks, inputs, positions, _WITHIN)
-        lowered = within and _stays_behind(within, lambda: _move(checks, inputs, positions, _ACROSS))
+        lowered = within and _stays_behind(
+            within, lambda: _move(checks, inputs, positions, _ACROSS)
+        )
     except (Raised, Failed) as fault:  # Moving the inputs may have broken what they guarantee.
         if isinstance(fault, Raised) and (fault.out_of_memory or checks.solution.worker.broken):
             raise
@@ -86,7 +88,9 @@ def _slope(reference: Tensor, solution: Tensor) -> tuple[float, float]:
     return slope.item(), 3 * error.item()
 
 
-def _move(checks: Checks, inputs: Inputs, positions: list[int], places: tuple[float, float]) -> Move | None:
+def _move(
+    checks: Checks, inputs: Inputs, positions: list[int], places: tuple[float, float]
+) -> Move | None:
     """None if the reference's float32 outputs move by no more than their rounding."""
     ends = []
     for place in places:

@@ -50,7 +50,9 @@ class Diagnosis:
         message = " ".join([message, *(pattern.finding for pattern in found)])
         hint = " ".join(dict.fromkeys(pattern.hint for pattern in found))
         general = "derivative of the reference's" if output.is_gradient else "reference's"
-        return error("wrong_values", message, hint or f"Compare each step with the {general} forward.")
+        return error(
+            "wrong_values", message, hint or f"Compare each step with the {general} forward."
+        )
 
     @staticmethod
     def extent(output: Output) -> str:
@@ -116,7 +118,9 @@ class Diagnosis:
     def _explain(self, trial: Trial, output: Output, evidence: Evidence) -> list[Pattern]:
         if output.name in trial.expected.outputs:
             if (kind := trial.actual.leaves[output.name].type) not in _PLAIN_TYPES:
-                hint = "Only a tensor's memory counts: do the work in forward, and return a plain one."
+                hint = (
+                    "Only a tensor's memory counts: do the work in forward, and return a plain one."
+                )
                 return [Pattern(f"It is a tensor subclass, {kind}.", hint)]
             if cause := self._known_mistake(trial, output, evidence):
                 return [cause]
@@ -136,4 +140,6 @@ class Diagnosis:
 
 
 def _where(trial: Trial) -> str:
-    return f"{trial.plan}" + f", at call {len(trial.earlier) + 1} from its start" * bool(trial.earlier)
+    return f"{trial.plan}" + f", at call {len(trial.earlier) + 1} from its start" * bool(
+        trial.earlier
+    )

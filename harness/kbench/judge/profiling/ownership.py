@@ -22,8 +22,7 @@ _LIBRARY = re.compile(
     r"|cutlass::Kernel|cutlass_\d|cutlass3x|cutlass__|^(void )?(sm\d+|ampere|volta|turing|hopper)_"
     r"|gemv|[sdhcz]gemm|gemmk1|gemmSN|splitKreduce|\b(dot|reduce_1Block|scal|axpy)_kernel|_fft\b"
     r"|process_?(kernel|C2C)|flash_fwd|fmha_|implicit_convolve|winograd|n(chw|hwc)To|nhwcAdd|grad(2d|_engine|_alg)"
-    r"|convolveNd|conv2d_(grouped|c1_k1)|RNN_|LSTM_|GRU_|softmax_warp_|cunn_|fft[123]d_|cusolver|cusparse"
-    ,
+    r"|convolveNd|conv2d_(grouped|c1_k1)|RNN_|LSTM_|GRU_|softmax_warp_|cunn_|fft[123]d_|cusolver|cusparse",
     re.I,
 )
 _DEFINED = re.compile(
@@ -56,7 +55,9 @@ def assess(profiles: Sequence[Profiled], source: str, libraries: Sequence[bytes]
         where = " at one of the shapes" * (max(map(own_share, by_shape)) >= LEAST_SHARE)
         reason = f"its own kernels take {share:.1%} of its time{where}, less than {LEAST_SHARE:.0%}"
     launched = any(kernel.grid for kernel in kernels)
-    return Ownership(kernels[:MAX_KERNELS], share, never_launched(kernels, source) * launched, reason)
+    return Ownership(
+        kernels[:MAX_KERNELS], share, never_launched(kernels, source) * launched, reason
+    )
 
 
 def defined_kernels(source: str) -> list[str]:
@@ -76,7 +77,9 @@ def summarise(profile: Profiled, source: str, libraries: Sequence[bytes] = ()) -
         if launch.origin != "unknown":
             return launch.origin == "solution"
         symbol, name = launch.symbol.encode(errors="replace") + b"\0", launch.name[:2000]
-        if launch.name in profile.compiled or (launch.symbol and any(symbol in x for x in libraries)):
+        if launch.name in profile.compiled or (
+            launch.symbol and any(symbol in x for x in libraries)
+        ):
             return True
         return (_plain(name) in defined and "at::native" not in name) or not _LIBRARY.search(name)
 

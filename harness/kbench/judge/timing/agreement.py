@@ -40,7 +40,9 @@ class NullCallOverhead:
         stopwatch = max(median(samples.stopwatch), _SHORTEST_US)
         spread = median(abs(call_us - median(calls)) for call_us in calls)
         early = [r.early_overhead_us for r in samples.readings if r.early_overhead_us is not None]
-        return cls(median(calls), judge_overhead_us, stopwatch, spread, median(early) if early else None)
+        return cls(
+            median(calls), judge_overhead_us, stopwatch, spread, median(early) if early else None
+        )
 
     def by_stopwatch(self, samples: Samples) -> list[float]:
         """No claim counts as much shorter than doing nothing."""
@@ -89,7 +91,9 @@ def pairs(empty: NullCallOverhead, reference: Samples, solution: Samples) -> tup
     return stopwatch, Pair(by_judge, empty.by_judge(solution))
 
 
-def resolution(stopwatch: Pair, judge: Pair, empty: NullCallOverhead, slack_us: float, share: float) -> float:
+def resolution(
+    stopwatch: Pair, judge: Pair, empty: NullCallOverhead, slack_us: float, share: float
+) -> float:
     """How far the solution's stopwatch may read below the judge's clock.
 
     The scatter of the solution's own samples is no part of this, since it could add to that.

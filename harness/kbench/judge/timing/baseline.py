@@ -1,4 +1,4 @@
-"""What a problem's timing needs of the reference alone: its undisturbed time, and an empty round."""
+"""What timing needs of the reference alone: its undisturbed time, and an empty round."""
 
 import time
 from dataclasses import dataclass
@@ -43,7 +43,9 @@ def prepare(problem: PreparedProblem) -> None:
                 like = Call(first.outputs, first.gradients)
                 empty = _time(problem, inputs, like, least=2 if inputs.spare else 6, null=True)
             overhead = NullCallOverhead.of(empty)
-            problem.baselines[shape.name] = Baseline(overhead, undisturbed, inputs.bytes, first.bytes)
+            problem.baselines[shape.name] = Baseline(
+                overhead, undisturbed, inputs.bytes, first.bytes
+            )
 
 
 def is_prepared(problem: PreparedProblem) -> bool:
@@ -64,7 +66,9 @@ def time_others(
         try:
             with problem.reference.varied(inputs.weights, Vary(kind=name)):
                 problem.reference.call(inputs)
-                medians[name] = median(_time(problem, inputs, first, least=2, varied=True).stopwatch)
+                medians[name] = median(
+                    _time(problem, inputs, first, least=2, varied=True).stopwatch
+                )
         except Raised as error:
             remarks.append(note("baseline_failed", f"The {name} baseline failed: {error}"))
     return medians, remarks
@@ -89,7 +93,13 @@ def _first_call(problem: PreparedProblem, shape: Shape) -> tuple[Inputs, Call]:
 
 
 def _time(
-    problem: PreparedProblem, inputs: Inputs, like: Call, *, least: int, null: bool = False, varied: bool = False
+    problem: PreparedProblem,
+    inputs: Inputs,
+    like: Call,
+    *,
+    least: int,
+    null: bool = False,
+    varied: bool = False,
 ) -> Samples:
     samples, deadline = Samples(), time.monotonic() + _BUDGET_S
     for number in range(-1, _CALLS):

@@ -29,13 +29,21 @@ def conclude(
     others: tuple[Baseline, ...],
 ) -> Figures:
     """`claims` are both sides' of a call that was only checked. The solution may be ended here."""
-    label, clock, empty = m.shape.label(problem.card.device.name), problem.card.clock, m.baseline.overhead
+    label, clock, empty = (
+        m.shape.label(problem.card.device.name),
+        problem.card.clock,
+        m.baseline.overhead,
+    )
     remarks = _undo_slowdown(problem, solution, m)
     stopwatch, judge = agreement.pairs(empty, m.reference, m.solution)
     allowed = agreement.resolution(stopwatch, judge, empty, clock.slack_us, clock.slack_share)
     stands = agreement.stopwatch_stands(stopwatch, judge, allowed, clock.slack_share)
     unconfirmed = None
-    if not stands and m.solution.copied and (copy_us := clock.roofline_us(2 * m.baseline.output_bytes)):
+    if (
+        not stands
+        and m.solution.copied
+        and (copy_us := clock.roofline_us(2 * m.baseline.output_bytes))
+    ):
         allowed += clock.slack_us + copy_us
         stands = agreement.stopwatch_stands(stopwatch, judge, allowed, clock.slack_share)
         if stands:
@@ -88,7 +96,9 @@ def _halves(samples: Samples, claim: Call) -> Halves | None:
     return Halves(forward=forward, backward=backward, saved_bytes=claim.saved_bytes)
 
 
-def _undo_slowdown(problem: PreparedProblem, solution: RemoteModel, m: Measurement) -> list[Feedback]:
+def _undo_slowdown(
+    problem: PreparedProblem, solution: RemoteModel, m: Measurement
+) -> list[Feedback]:
     """If the reference was slow only while the solution lived, its other times stand."""
     during, drift = median(m.reference.stopwatch), 1 + problem.card.clock.drift
     if during <= drift * median(m.baseline.undisturbed.stopwatch):

@@ -1,4 +1,4 @@
-"""A model in a worker: give it weights, release a call's inputs, take its outputs, read the clocks."""
+"""A model in a worker: give it weights, release inputs, take outputs, read the clocks."""
 
 import math
 import time
@@ -131,7 +131,13 @@ class RemoteModel:
         return self._windows.view(leaf, self._arena.region)
 
     def _arm(
-        self, inputs: Inputs, like: Call | None, *, timed: bool, move: bool = False, warm: bool = True
+        self,
+        inputs: Inputs,
+        like: Call | None,
+        *,
+        timed: bool,
+        move: bool = False,
+        warm: bool = True,
     ) -> m.Arm:
         """A short timed call follows an untimed one on the inputs before it, which takes the cost
         of a cold host and of a new place in the arena."""
@@ -227,7 +233,9 @@ class RemoteModel:
     def _take(
         self, call: Call, reply: m.Returned, like: Call | None, backward: bool
     ) -> list[torch.Tensor]:
-        leaves = form.gradients(reply.outputs, like) if backward else form.outputs(reply.outputs, like)
+        leaves = (
+            form.gradients(reply.outputs, like) if backward else form.outputs(reply.outputs, like)
+        )
         self._last_views = list(map(self.view, leaves.values()))
         taken = list(map(self._snapshot, self._last_views))
         (call.gradients if backward else call.outputs).update(zip(leaves, taken, strict=True))

@@ -52,13 +52,17 @@ class Reference:
         key = json.dumps(init, sort_keys=True, default=str)
         with self.held() as model:
             if key not in self._weights:
-                described = model.worker.ask(m.Describe(init=init, perturb_seed=self._seed), m.Described)
+                described = model.worker.ask(
+                    m.Describe(init=init, perturb_seed=self._seed), m.Described
+                )
                 weights = Weights(init, described, self._copies(model, described.values))
                 model.construct(weights)
                 self._weights[key] = weights
         return self._weights[key]
 
-    def draw(self, weights: Weights, arguments: dict[str, Any], seed: int, changes: Changes) -> Inputs:
+    def draw(
+        self, weights: Weights, arguments: dict[str, Any], seed: int, changes: Changes
+    ) -> Inputs:
         with self.held() as model:
             command = m.Draw(arguments=arguments, seed=seed, changes=list(changes))
             drawn = model.worker.ask(command, m.Drawn)

@@ -1,4 +1,4 @@
-"""Start a solution's worker, and load its code. What Triton compiles is kept for the same source."""
+"""Load a solution into its worker. What Triton compiles is kept for the same source."""
 
 import hashlib
 import os
@@ -9,8 +9,8 @@ from kbench.judge.workers.builder import Builder
 from kbench.judge.workers.worker import Worker
 from kbench.protocol import messages as m
 from kbench.schema.feedback import Failed, error, warning
-from kbench.schema.verdict import Feedback
 from kbench.schema.solution import Solution
+from kbench.schema.verdict import Feedback
 from kbench.storage import cache
 
 MAX_JIT_BYTES = 64 << 20

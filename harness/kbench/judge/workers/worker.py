@@ -105,7 +105,9 @@ class Worker:
     @overload
     def ask(self, command: m.Command, *, descriptors: Sequence[int] = ()) -> m.Done: ...
     @overload
-    def ask(self, command: m.Command, reply: type[Kind], descriptors: Sequence[int] = ()) -> Kind: ...
+    def ask(
+        self, command: m.Command, reply: type[Kind], descriptors: Sequence[int] = ()
+    ) -> Kind: ...
     def ask(self, command: m.Command, reply: Any = m.Done, descriptors: Sequence[int] = ()) -> Any:
         with self.running():
             self.post(command, descriptors)

@@ -26,6 +26,7 @@ def submit(
     compile_only: shared.CompileOnlyOption = False,
     check_only: shared.CheckOnlyOption = False,
     stock_only: shared.StockOnlyOption = False,
+    backward: shared.BackwardOption = False,
     precision: shared.PrecisionOption = "native",
     rules: shared.RulesOption = "kbench",
     baseline: Annotated[
@@ -35,7 +36,7 @@ def submit(
     seed: Annotated[str | None, Option(help="Repeat the inputs of an earlier verdict.")] = None,
     stock_build: shared.StockBuildOption = False,
     sandbox: shared.SandboxOption = True,
-    warm: Annotated[bool, Option("--warm/--no-warm", help="Use the warm server.")] = True,
+    warm: Annotated[bool, Option("--warm/--no-warm", help="Use the daemon.")] = True,
     server: Annotated[
         str | None, Option(metavar="URL", help="Judge at this `kbench serve`, with KBENCH_TOKEN.")
     ] = None,
@@ -50,6 +51,7 @@ def submit(
         "device": device,
         "mode": shared.mode(compile_only, check_only),
         "timeout": timeout,
+        "backward": backward,
         "precision": precision,
         "rules": rules,
         "stock_only": stock_only,
