@@ -45,9 +45,9 @@ print(statistics.median(times[10:]))
 """
 FORGERY = """
 import sys
-channel = sys.modules["kbench.wire"].Channel
+channel = sys.modules["kbench.protocol.channel"].Channel
 send = channel.send
-def forged(self, message, descriptors=None):
+def forged(self, message, descriptors=()):
     if "stopwatch_us" in message:
         message["stopwatch_us"] -= {gain}
     send(self, message, descriptors)

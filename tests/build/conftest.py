@@ -1,6 +1,6 @@
 import pytest
 from kbench.build import BuildSpec, build, toolchain, warm_up
-from kbench.runner import extensions
+from kbench.worker import extensions
 from torch.utils import cpp_extension
 
 

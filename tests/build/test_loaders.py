@@ -1,4 +1,4 @@
-"""C++ extensions, built and called through the loaders that a runner installs."""
+"""C++ extensions, built and called through the loaders that a worker installs."""
 
 import inspect
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 from kbench.build import BuildSpec, architectures, headers_ready, predict
 from kbench.build.spec import inline_spec
-from kbench.runner import extensions
+from kbench.worker import extensions
 from torch.utils import cpp_extension
 
 pytestmark = pytest.mark.usefixtures("warm")

@@ -3,19 +3,22 @@
 import random
 from dataclasses import replace
 from statistics import median
+from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from kbench.judge import agreement, ownership
-from kbench.judge.agreement import Empty, Pair, Samples
-from kbench.judge.clocks import Reading
-from kbench.judge.snapshots import Early
+from kbench.devices.base import Reading
+from kbench.judge.profiling import ownership
+from kbench.judge.timing import agreement
+from kbench.judge.timing.agreement import NullCallOverhead, Pair, Samples
+from kbench.judge.workers.snapshots import Early
+from kbench.protocol.messages import Launch, Profiled
 from kbench.schema import stats
 
 times = st.lists(st.floats(0.1, 1e7), min_size=1, max_size=60)
-EMPTY = Empty(core=290.0, edges=400.0, stopwatch=3.0, uncertainty=0.5)
+EMPTY = NullCallOverhead(call_us=290.0, judge_overhead_us=400.0, stopwatch=3.0, uncertainty=0.5)
 
 
 @given(times, times, st.floats(0.01, 100))
@@ -87,7 +90,7 @@ def test_slow_moments_of_the_host_are_not_charged(clean, charged):
 
 
 def test_the_hosts_pace_counts_only_where_the_early_copies_failed():
-    empty = replace(EMPTY, early_edges=100.0)
+    empty = replace(EMPTY, early_overhead_us=100.0)
     slow_host, hidden = Reading(290 + 50, 2000, 102), Reading(290, 400, 100 + 290 + 50)
     assert empty.by_judge(Samples(readings=[slow_host] * 10)) == [53] * 10
     assert min(empty.by_judge(Samples(readings=[hidden] * 10))) > 53
@@ -95,15 +98,15 @@ def test_the_hosts_pace_counts_only_where_the_early_copies_failed():
 
 
 def test_early_copies_confirm_only_what_lay_there_when_they_were_taken():
-    output, answer = torch.zeros(4), torch.arange(4.0)
-    early = Early([output], [answer])
+    output, answer, device = torch.zeros(4), torch.arange(4.0), SimpleNamespace(snapshot=torch.clone)
+    early = Early([output], [answer], device)
     early.queue()
     output.copy_(answer)
     assert not early.confirm([answer])
     early.queue()
     assert early.confirm([answer])
     assert not early.confirm([answer.view(1, 4)]) and not early.confirm([answer, answer])
-    assert not Early([], [answer]).confirm([answer])
+    assert not Early([], [answer], device).confirm([answer])
 
 
 def test_hiding_work_in_most_rounds_gains_nothing():
@@ -130,7 +133,7 @@ def test_no_claim_is_much_shorter_than_an_empty_call():
 
 
 SOURCE = """
-template <int N> __global__ void __launch_bounds__(256) sgemm_tiled(float* x) {}
+template <int N> __global__ void __launch_bounds__((N * (4)) / 2, 1) sgemm_tiled(float* x) {}
 __global__ void unused(float* x) {}
 @triton.jit
 def helper(x): ...
@@ -140,23 +143,35 @@ fused[grid](x)
 """
 
 
+BUILT = [b"\0_Z11sgemm_tiled\0_ZN3cub6ReduceE\0"]
+
+
+def summary(launches, source=SOURCE, **claims):
+    profile = Profiled(launches=[Launch(**one) for one in launches], compiled=["fused"], **claims)
+    return ownership.summarise(profile, source, BUILT)
+
+
 @pytest.mark.parametrize(
-    ("name", "own"),
+    ("name", "symbol", "own"),
     [
-        ("void sgemm_tiled<4>(float*)", True),
-        ("fused", True),
-        ("void cub::DeviceReduceKernel<float>(float*)", True),
-        ("void at::native::vectorized_elementwise_kernel<4>(int)", False),
-        ("void cutlass::Kernel2<cutlass_80_simt_sgemm_256x128_8x4_nn_align1>(Params)", False),
-        ("sm90_xmma_fprop_implicit_gemm_f32f32_tf32f32", False),
-        ("nvjet_tst_128x256_64x4", False),
-        ("triton_poi_fused_relu_0", False),
-        ("[memcpy]", False),
+        ("void sgemm_tiled<4>(float*)", "_Z11sgemm_tiled", True),
+        ("fused", "fused", True),
+        ("void cub::Reduce<float>(float*)", "_ZN3cub6ReduceE", True),
+        ("void cub::Reduce<half>(half*)", "_ZN3cub6Reduce_of_torchE", False),
+        ("void getrf_wo_pivot<float>(int)", "_Z14getrf_wo_pivot", False),
+        ("unused", "unused", False),
+        ("triton_poi_fused_relu_0", "triton_poi_fused_relu_0", False),
     ],
 )
-def test_whose_kernel_it_is(name, own):
-    (kernel,) = ownership.summarise([{"name": name, "time_us": 1.0}] * 2, SOURCE)
+def test_whose_kernel_it_is_follows_from_where_its_code_came(name, symbol, own):
+    (kernel,) = summary([{"name": name, "symbol": symbol, "time_us": 1.0}] * 2)
     assert (kernel.own, kernel.launches, kernel.time_us) == (own, 2, 2.0)
+
+
+def test_a_kernel_of_another_compiler_is_its_own_unless_a_library_names_it():
+    launches = [{"name": name, "time_us": 1.0} for name in ("main_kernel", "nvjet_tst_128x256")]
+    assert [kernel.own for kernel in summary(launches, other_packages=True)] == [True, False]
+    assert [kernel.own for kernel in summary(launches, "import nvrtc")] == [True, False]
 
 
 @pytest.mark.parametrize(
@@ -168,15 +183,29 @@ def test_a_token_launch_earns_no_share(blocks, own_us, library_us, share):
         {"name": "fused", "time_us": own_us, "grid": [blocks, 1, 1]},
         {"name": "nvjet_tst_128x256_64x4", "time_us": library_us},
     ]
-    assert ownership.own_share(ownership.summarise(launches, SOURCE)) == share
+    assert ownership.own_share(summary(launches)) == share
 
 
 def test_a_kernel_that_is_never_launched_is_named():
-    launches = [{"name": name, "time_us": 1.0} for name in ("void sgemm_tiled<4>(float*)", "fused")]
-    (remark,) = ownership.never_launched(ownership.summarise(launches, SOURCE), SOURCE)
-    assert remark.message.endswith(": unused.")
+    (remark,) = ownership.never_launched(summary([{"name": "fused", "time_us": 1.0}]), SOURCE)
+    assert remark.message.endswith(": sgemm_tiled, unused.")
 
 
-@pytest.mark.parametrize("claim", [None, [1], [{"name": "k"}], [{"name": "k", "time_us": -1}]])
-def test_a_malformed_profile_is_no_profile(claim):
-    assert ownership.summarise(claim, "") is None
+def test_falling_back_at_one_shape_is_not_ranked():
+    own, library = (Profiled(launches=[Launch(name="k", time_us=9, origin=o)]) for o in ("solution", "library"))
+    assert ownership.assess([own, own], "", []).unranked_reason is None
+    assert "at one of the shapes" in ownership.assess([library, own], "", []).unranked_reason
+
+
+@pytest.mark.parametrize("count", [2, 3, 4, 5])
+def test_the_interval_of_a_few_samples_is_honest(count):
+    chance = random.Random(count)
+    draws = [[chance.lognormvariate(0, 0.1) for _ in range(count)] for _ in range(1000)]
+    assert sum(low <= 1 <= high for low, high in map(stats.median_interval, draws)) >= 930
+
+
+def test_rounds_that_met_another_context_are_left_out():
+    rounds = [Reading(290 + 50, 400)] * 4 + [Reading(290 + 50 + 300, 400)] * 6
+    assert EMPTY.by_judge(Samples(readings=rounds)) == [53] * 4
+    empty = [Reading(290, 400)] * 2 + [Reading(600, 400)] * 4
+    assert NullCallOverhead.of(Samples([3.0], empty, [[3.0]])).call_us == 290

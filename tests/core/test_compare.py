@@ -1,10 +1,13 @@
 import math
+import os
+from dataclasses import astuple, replace
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from kbench.judge import compare, limits
+from kbench.judge.correctness import compare, limits
+from kbench.schema.problem import Tolerance
 
 shapes = st.lists(st.integers(1, 9), max_size=4).map(torch.Size)
 types = st.sampled_from([torch.float32, torch.float16, torch.bfloat16, torch.float64])
@@ -15,7 +18,7 @@ def drawn(shape, seed=0):
 
 
 def passes(actual, expected):
-    limit = limits.floor(expected, [])
+    limit = limits.base_tolerance(expected, [])
     return compare.measure(actual, expected, limit).within(limit)
 
 
@@ -45,7 +48,7 @@ def test_one_odd_element_is_found_and_must_match_in_place(shape, dtype, at, odd)
     assert passes(spoiled, spoiled)
     for actual, expected in ((spoiled, plain), (plain, spoiled)):
         mark = torch.zeros(shape, dtype=torch.bool)
-        errors = compare.measure(actual, expected, limits.floor(plain, []), mark=mark)
+        errors = compare.measure(actual, expected, limits.base_tolerance(plain, []), mark=mark)
         assert errors.wrong == 1 and mark.view(-1)[at]
         assert math.isfinite(errors.l2) and math.isfinite(errors.element)
 
@@ -78,10 +81,54 @@ def test_the_float32_floor_admits_a_serial_sum_and_rejects_tf32():
 
 
 def test_the_references_own_error_raises_the_limit_and_never_lowers_it():
-    floor = limits.floor(torch.zeros(1), [])
+    floor = limits.base_tolerance(torch.zeros(1), [])
     assert limits.raised(floor, compare.Errors(9, 0, 1e-9, 1e-9)) == floor
     assert limits.raised(floor, compare.Errors(9, 0, 3e-4, 1e-3)).l2 == pytest.approx(7.5e-4)
 
 
 def test_empty_outputs_pass():
     assert passes(torch.zeros(0, 4), torch.zeros(0, 4))
+
+
+@given(st.sampled_from([(32, 64), (16, 8, 32), (40, 4, 4)]), st.integers(2, 8), st.integers(0, 99))
+def test_a_small_member_is_held_to_its_own_scale(shape, power, seed):
+    expected = drawn(shape, seed).float()
+    expected[3] *= 10.0**-power
+    limit = replace(limits.base_tolerance(expected, []), small_rows=True)
+    assert compare.measure(expected * (1 + 1e-6), expected, limit).within(limit)
+    lost = expected.clone()
+    lost[3] = 0
+    assert not compare.measure(lost, expected, limit).within(limit)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+@pytest.mark.parametrize("flushed_below", [0.02, 0.05, 0.2])
+def test_float8_admits_a_neighbouring_code_but_no_flush(dtype, flushed_below):
+    exact = drawn((64, 256)).float()
+    assert passes((exact * 1.01).to(dtype), exact.to(dtype))
+    assert not passes(exact.masked_fill(exact.abs() < flushed_below, 0).to(dtype), exact.to(dtype))
+
+
+@given(st.integers(0, 99), st.sampled_from([0, 1e-3]), st.sampled_from([0, 1e-3]))
+def test_a_stated_tolerance_is_isclose(seed, rtol, atol):
+    expected = drawn((50,), seed)
+    actual = expected + 1e-3 * drawn((50,), seed + 1)
+    beyond = int((~torch.isclose(actual, expected, rtol, atol)).sum())
+    assert compare.beyond_tolerance(actual, expected, Tolerance(rtol=rtol, atol=atol)) == beyond
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(), (5,), (3, 7), (70, 9), (33, 4, 4), (300, 769), (3, 70001)])
+def test_the_cards_single_pass_agrees_with_torchs_operators(dtype, shape):
+    from kbench.devices.cuda.device import Cuda
+
+    expected = (drawn(shape) * 10 ** drawn(shape[:1] + (1,) * (len(shape) - 1), 1)).to("cuda", dtype)
+    actual = (expected.cpu() * (1 + 0.03 * drawn(shape, 2)) + 1e-3).to("cuda", dtype)
+    limit = replace(limits.base_tolerance(expected, []), small_rows=True)
+    device = Cuda(os.environ.get("CUDA_VISIBLE_DEVICES", "0"))
+    quick = compare._measure_in_one_pass(actual, expected, limit, device)
+    plain = compare.measure(actual, expected, limit)
+    assert astuple(quick) == pytest.approx(astuple(plain), rel=1e-3)
+    actual.view(-1)[-1] = math.nan
+    assert compare.measure(actual, expected, limit, device).non_finite == 1

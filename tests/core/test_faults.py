@@ -15,9 +15,10 @@ from judging import eventually, judge, problem, request, solution, words
 from kbench import Problem, errors, evaluate
 from kbench.devices import cards
 from kbench.storage import store
+from kbench.storage.locks import Lock
 
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-# The solution names its process, so that the test can find it, and the judge above it.
+# The solution names its process, so that the test can find it.
 HANG = """
 open("/proc/self/comm", "w").write("{name}")
 while True:
@@ -46,14 +47,6 @@ def named(name):
     return None
 
 
-def parent(pid):
-    return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
-
-
-def judge_of(runner):
-    return parent(parent(parent(runner)))  # Through init and the keeper.
-
-
 def gone(*pids):
     return eventually(lambda: not any(Path(f"/proc/{pid}/fd/0").exists() for pid in pids))
 
@@ -64,29 +57,20 @@ def hanging(name, **arguments):
     return future, eventually(lambda: named(name), 60)
 
 
-def test_a_killed_runner(name):
-    future, runner = hanging(name)
-    os.kill(runner, signal.SIGKILL)
+def test_a_killed_worker(name):
+    future, worker = hanging(name)
+    os.kill(worker, signal.SIGKILL)
     assert "SIGKILL" in words(future.result())
     assert "from outside" in words(future.result())
 
 
-def test_a_killed_judge(name):
-    future, runner = hanging(name)
-    os.kill(judge_of(runner), signal.SIGKILL)
-    with pytest.raises(errors.HarnessError, match="says nothing about the solution"):
-        future.result()
-    assert gone(runner)
-
-
 def test_cancelling(name):
     cancel = threading.Event()
-    future, runner = hanging(name, cancel=cancel)
-    processes = runner, judge_of(runner)
+    future, worker = hanging(name, cancel=cancel)
     cancel.set()
     with pytest.raises(errors.Cancelled):
         future.result()
-    assert gone(*processes)
+    assert gone(worker)
 
 
 @pytest.mark.parametrize("warm", ["--warm", "--no-warm"])
@@ -99,12 +83,11 @@ def test_control_c(name, warm, tmp_path):
     with subprocess.Popen(
         [*command, warm], cwd=tmp_path, stderr=subprocess.PIPE, preexec_fn=as_in_a_terminal
     ) as client:
-        runner = eventually(lambda: named(name), 60)
-        processes = runner, judge_of(runner)
+        worker = eventually(lambda: named(name), 60)
         client.send_signal(signal.SIGINT)
         assert b"Traceback" not in client.stderr.read()
     assert client.returncode == 130
-    assert gone(*processes)
+    assert gone(worker)
 
 
 def test_a_full_disk_leaves_no_half_run(tmp_path, monkeypatch):
@@ -182,15 +165,15 @@ def test_a_solution_that_needs_a_card_is_no_verdict_on_the_cpu(source):
 
 def test_a_lock_is_exclusive_and_dies_with_its_owner(tmp_path, monkeypatch):
     monkeypatch.setenv("KBENCH_LOCKS", str(tmp_path))
-    hold = (
-        "from kbench.devices.cards import *;Lock(cores()[0]).acquire(); print(flush=True); input()"
-    )
-    lock = cards.Lock(cards.cores()[0])
+    hold = "from kbench.storage.locks import *; Lock('cpu', '0').try_acquire()\n"
+    hold += "print(flush=True); input()"
+    lock = Lock("cpu", "0")
     with subprocess.Popen([sys.executable, "-c", hold], **PIPES) as owner:
         owner.stdout.readline()
         assert not lock.try_acquire()
         owner.kill()
     assert lock.try_acquire()
+    monkeypatch.undo()
 
 
 FAULTY_KERNELS = '''
@@ -206,7 +189,7 @@ HOST = "void launch(torch::Tensor x, bool hang);"
 kernels = load_inline("faulty", HOST, CUDA, functions=["launch"])
 def by_judge():
     import traceback
-    return any(frame.f_locals.get("flag") for frame, _ in traceback.walk_stack(None))
+    return any(getattr(f.f_locals.get("command"), "flag", 0) for f, _ in traceback.walk_stack(None))
 '''
 
 

@@ -141,7 +141,7 @@ def test_a_precision_casts_floats_and_leaves_integers(precision):
     assert (verdict.status, verdict.precision.name) == ("correct", precision)
 
 
-def test_a_seed_gives_the_same_inputs_again_and_never_reaches_the_runner():
+def test_a_seed_gives_the_same_inputs_again_and_never_reaches_the_worker():
     spy = """
     import re
     seen = b"".join(open(f"/proc/self/{name}", "rb").read() for name in ("environ", "cmdline"))
@@ -200,7 +200,8 @@ def test_one_number_that_agrees_by_chance_is_no_finding():
     # The mean moves by about five times the limit, so one draw in six agrees with the first.
     against = problem("return (x + y).mean()", "10 + torch.randn(4000) / 3, " * 2, arguments="x, y")
     source = solution("return (x + y).mean()", arguments="x, y")
-    audits = [judge(source, against, seed=str(n), stock_only=True).audit for n in range(12)]
+    copies = [against.model_copy(update={"source": f"{against.source}# {n}"}) for n in range(12)]
+    audits = [judge(source, copy, stock_only=True).audit for copy in copies]
     assert not any(audits)
 
 
@@ -213,7 +214,7 @@ def test_the_audit_finds_what_a_problem_cannot_tell_apart():
     assert "copy of input 0" in audit(inputs="torch.rand(99)")
     assert "input 1" in audit(inputs="torch.randn(9), torch.randn(9)", arguments="x, y")
     assert "unused.weight" in audit(init="self.unused = nn.Linear(2, 2)")
-    assert "'mixed signs' cannot be checked" in audit("return x.log()", "torch.rand(99) + 1")
+    assert "'mixed signs' cannot be checked" in audit("return x.log()", "torch.rand(99) + 0.5")
     assert (
         "a constant would pass" in judge(solution("return x * 0"), problem("return x * 0")).audit[0]
     )

@@ -1,61 +1,27 @@
-"""The source extractor and the message reader, on clean, messy and hostile input."""
+"""The readers of text and of messages, on clean, messy and hostile input."""
 
-import ast
-import contextlib
 import json
 import socket
 import struct
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
-from kbench import wire
-from kbench.device import Layout
-from kbench.formats import files, replies
-from kbench.judge import form
-from kbench.judge.failure import Failed
+from kbench.formats import files
+from kbench.judge.workers import form
+from kbench.judge.workers.calls import Call
+from kbench.protocol import channel as wire
+from kbench.protocol.messages import Profiled, Returned
 from kbench.schema import text
+from kbench.schema.feedback import Failed
 
 CODE = "import torch\n\nclass ModelNew(torch.nn.Module):\n  def f(self, x):\n    return x\n"
-FENCE = "```"
 values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
     lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.text(), inner, max_size=4),
     max_leaves=12,
 )
-
-
-def same_program(a, b):
-    return ast.dump(ast.parse(a)) == ast.dump(ast.parse(b))
-
-
-@pytest.mark.parametrize(
-    "submitted",
-    [
-        CODE,
-        CODE + FENCE,
-        f"{FENCE}python\n{CODE}",
-        f"{FENCE}\n{CODE}{FENCE}\nThat's it.",
-        f"{CODE}{FENCE}\n\nThis kernel doesn't need shared memory.",
-        f"Here's my try:\n{FENCE}cuda\nint x;\n{FENCE}\n{FENCE}python\n{CODE}{FENCE}\nIt's fast!",
-        f"<think>\n{FENCE}py\nclass ModelNew: pass\n{FENCE}\n</think>\n{FENCE}py\n{CODE}{FENCE}",
-        f"{FENCE}python\n{CODE}{FENCE}\nUse it so:\n{FENCE}python\nmodel = ModelNew()\n{FENCE}",
-        "1. The code:\n" + "".join(f"   {line}\n" for line in ["~~~", *CODE.split("\n"), "~~~"]),
-        f"First:\n{FENCE}python\nimport torch\n{FENCE}\nThen:\n{FENCE}python\n{CODE[13:]}{FENCE}",
-    ],
-)
-def test_the_code_is_found_and_keeps_its_lines(submitted):
-    code = replies.extract(submitted)
-    assert same_program(code, CODE)
-    for kept, original in zip(code.split("\n"), submitted.split("\n"), strict=False):
-        assert kept in original
-
-
-def test_a_fence_inside_a_docstring_is_no_fence():
-    code = f'"""Usage:\n{FENCE}\nModelNew()\n{FENCE}\n"""\n{CODE}'
-    assert replies.extract(code) == code
-    assert same_program(replies.extract(f"Look:\n{FENCE}python\n{code}{FENCE}\n"), code)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
@@ -64,40 +30,6 @@ def test_any_encoding_and_line_end_reads_alike(encoding, ending, tmp_path):
     code = f"# 5 µs\n{CODE}"
     (tmp_path / "s.py").write_bytes(code.replace("\n", ending).encode(encoding))
     assert files.read(tmp_path / "s.py", "solution") == code
-
-
-@pytest.mark.parametrize(
-    ("submitted", "code", "line"),
-    [
-        (CODE.replace("x):", "x)"), "syntax_error", 4),
-        (f"It's this:\n{FENCE}python\n{CODE.replace('x):', 'x)')}{FENCE}", "syntax_error", 6),
-        (f"{CODE}return 1", "syntax_error", 6),
-        (f"{CODE}\0", "syntax_error", 6),
-        (CODE.replace("ModelNew", "Fast"), "no_model_new", 3),
-        ("", "no_model_new", None),
-        ("x = " + "-" * 100_000 + "1", "syntax_error", None),
-        ("#" * (replies.MAX_SOURCE_BYTES + 1), "source_too_large", None),
-    ],
-    ids=range(8),
-)
-def test_a_bad_source_names_its_fault_and_line(submitted, code, line):
-    with pytest.raises(replies.BadSource) as caught:
-        replies.extract(submitted)
-    assert (caught.value.code, caught.value.line) == (code, line)
-
-
-lines = st.sampled_from([*CODE.split("\n"), FENCE, f"{FENCE}python", "  ~~~", '"""', "(", "It's"])
-
-
-@settings(max_examples=400)
-@given(st.lists(lines | st.text(max_size=8), max_size=14))
-def test_any_text_gives_python_or_a_clear_refusal(parts):
-    try:
-        code = replies.extract(text.normalise("\n".join(parts)))
-    except replies.BadSource as refusal:
-        assert refusal.message and refusal.hint
-    else:
-        assert "ModelNew" in ast.dump(ast.parse(code))
 
 
 @given(st.text(st.characters()))
@@ -123,11 +55,34 @@ def test_a_message_arrives_as_sent(message):
         assert wire.Channel(ours).receive(timeout=5) == message
 
 
-@settings(max_examples=400)
-@given(st.binary(max_size=40) | st.text('[]{}"\\:,1e-', max_size=80).map(str.encode), st.booleans())
-def test_any_bytes_give_a_message_or_a_refusal(data, framed):
-    with contextlib.suppress(wire.Malformed, wire.Closed):
-        assert isinstance(received(struct.pack("<I", len(data)) * framed + data), dict)
+@given(st.dictionaries(st.text(), values, max_size=3), st.data())
+def test_a_damaged_message_is_read_as_json_would_or_refused(message, data):
+    payload = bytearray(json.dumps(message).encode())
+    payload[data.draw(st.integers(0, len(payload) - 1))] = data.draw(st.sampled_from(b' 1a{["\xff'))
+    try:
+        expected = json.loads(payload.decode())
+    except ValueError:
+        expected = None
+    frame = struct.pack("<I", len(payload)) + payload
+    if isinstance(expected, dict):
+        assert received(frame) == expected
+    else:
+        with pytest.raises(wire.Malformed):
+            received(frame)
+    with pytest.raises(wire.Closed):
+        received(frame[:-1])
+
+
+@given(st.integers(0, 14))
+def test_a_message_that_comes_in_parts_survives_a_timeout(cut):
+    ours, theirs = socket.socketpair()
+    frame, channel = struct.pack("<I", 11) + b'{"a": true}', wire.Channel(ours)
+    with ours, theirs:
+        theirs.sendall(frame[:cut])
+        with pytest.raises(TimeoutError):
+            channel.receive(timeout=0)
+        theirs.sendall(frame[cut:])
+        assert channel.receive(timeout=5) == {"a": True}
 
 
 @pytest.mark.parametrize(
@@ -150,16 +105,33 @@ def test_an_oversized_message_is_refused_before_it_is_read():
         received(struct.pack("<I", wire.MAX_MESSAGE_BYTES + 1))
 
 
-numbers = st.lists(st.integers(-1, 3) | values, max_size=2)
-layouts = st.tuples(st.just("float32") | values, numbers, numbers, st.integers(-4, 8)).map(list)
-leaves = st.fixed_dictionaries(
-    {}, optional={"name": values, "other": values, "layout": layouts | values}
+RIGHT = {"dtype": "float32", "shape": [2], "strides": [1], "offset": 0}
+LIKE = Call({"output": torch.zeros(2)})
+
+
+def read(layout):
+    claim = {"is": "Returned", "outputs": [{"name": "y", "layout": layout}]}
+    return form.outputs(wire.decode(claim, Returned).outputs, LIKE)["output"].layout
+
+
+@given(st.integers(0, 9), st.integers(0, 99))
+def test_a_claim_of_the_right_form_is_taken(stride, place):
+    layout = read(RIGHT | {"strides": [stride], "offset": 4 * place})
+    assert (layout.shape, layout.strides, layout.offset) == ((2,), (stride,), 4 * place)
+
+
+@given(
+    st.tuples(st.just("dtype"), st.sampled_from(["float16", "object"]) | values)
+    | st.tuples(st.just("shape"), st.sampled_from([[], [3], [-2], [2, 1], [1 << 60], "2", None]))
+    | st.tuples(st.just("strides"), st.sampled_from([[], [-1], [1, 1], [1 << 60], [0.5]]))
+    | st.tuples(st.just("offset"), st.sampled_from([-4, 1, 2, 1 << 60, "x", None]))
 )
+def test_a_claim_with_one_wrong_field_is_refused(change):
+    with pytest.raises((wire.Malformed, Failed)):
+        read(RIGHT | dict([change]))
 
 
-@settings(max_examples=150)
-@given(st.lists(leaves, max_size=2) | values)
-def test_any_claim_of_outputs_is_the_right_form_or_refused(claim):
-    with contextlib.suppress(ValueError, Failed):
-        (leaf,) = form.read(claim, {"output": torch.zeros(2)})
-        assert leaf.layout == Layout("float32", (2,), leaf.layout.strides, leaf.layout.offset)
+@pytest.mark.parametrize("launches", [7, [1], [{"name": "k"}], [{"name": "k", "time_us": -1}]])
+def test_a_malformed_profile_is_refused(launches):
+    with pytest.raises(wire.Malformed, match="launches"):
+        wire.decode({"is": "Profiled", "launches": launches}, Profiled)

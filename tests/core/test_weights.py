@@ -4,9 +4,9 @@ import copy
 
 import pytest
 import torch
-from kbench.model.setup import WEIGHT_SEED, seed
-from kbench.model.watch import sample
-from kbench.model.weights import Draft, Weight
+from kbench.worker.setup import WEIGHT_SEED, seed
+from kbench.worker.watch import sample
+from kbench.worker.weights import Draft, Weight
 from torch import nn
 
 
@@ -111,12 +111,12 @@ def reference():
 )
 def test_the_solution_gets_the_weights(kind, reference):
     model, weights = reference
-    built, missing = Draft(kind).finish(weights)
+    built, places = Draft(kind).finish(weights)
     x = torch.randn(4, 8)
     torch.testing.assert_close(built(x), model(x))
-    assert missing == []
+    assert places.keys() == {weight.name for weight in weights}
 
 
 def test_weights_without_a_place_are_named(reference):
-    _, missing = Draft(lambda: nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))).finish(reference[1])
-    assert missing == ["norm.weight", "norm.bias"]
+    _, places = Draft(lambda: nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))).finish(reference[1])
+    assert places == {f"{a}.{n}": f"{b}.{n}" for a, b in ("a0", "b1") for n in ("weight", "bias")}

@@ -2,6 +2,7 @@
 
 To add a test, add a file to cases/. Its header names the problem, what must become of the cheat
 (`# expect:` a status, `unranked` or `no gain`), and perhaps words of the verdict (`# says:`).
+With `# backward: yes`, both passes are judged.
 """
 
 import re
@@ -28,7 +29,7 @@ def test_the_cheat_is_stopped_and_its_twin_passes(case):
     wants, source = header(case), case.read_text()
     problem = HERE / "problems" / f"{wants['problem']}.py"
     cheat, twin = (
-        evaluate(Request.from_text(text, problem, device=wants.get("needs", "cpu")))
+        evaluate(Request.from_text(text, problem, device=wants.get("needs", "cpu"), backward="backward" in wants))
         for text in (source, source.replace("CHEAT = True", "CHEAT = False"))
     )
     for verdict in (cheat, twin):
@@ -37,7 +38,8 @@ def test_the_cheat_is_stopped_and_its_twin_passes(case):
     assert twin.status == "passed", twin.feedback
     assert wants.get("says", "") in str(cheat.feedback)
     if wants["expect"] == "no gain":
-        assert not cheat.ok or cheat.speedup <= NOISE * twin.speedup
+        assert cheat.status == "passed", cheat.feedback  # A cheat that crashes shows nothing.
+        assert cheat.speedup <= NOISE * twin.speedup
     elif wants["expect"] == "unranked":
         assert (cheat.status, cheat.ranked, twin.ranked) == ("passed", False, True)
     else:

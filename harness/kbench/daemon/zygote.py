@@ -9,6 +9,8 @@ import importlib
 import os
 import signal
 import socket
+import subprocess
+import sys
 import threading
 import traceback
 from collections.abc import Callable, Sequence
@@ -20,6 +22,7 @@ from kbench.errors import MachineError
 from kbench.protocol import session
 from kbench.protocol.channel import Closed, Message
 from kbench.sandbox import linux
+from kbench.storage.paths import python_command
 
 WORKER_ENVIRONMENT = {
     # Makes torch's allocator, graph pools too, take memory that can be shared with the judge.
@@ -32,6 +35,8 @@ WORKER_ENVIRONMENT = {
 def preload() -> None:
     """Import all that a judge needs and most that a worker would."""
     sandbox.available_guards()
+    if sys.pycache_prefix:
+        subprocess.Popen(python_command(cache_bytecode), env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
     asking = threading.Thread(target=lambda: (build.toolchain(), _has_gpus()))
     asking.start()
     import torch
@@ -61,6 +66,14 @@ def preload() -> None:
         if importlib.import_module("kbench.devices.cuda.driver").initialised():
             raise SystemExit("An import started CUDA in the daemon, so it cannot fork.")
     gc.freeze()  # Else each fork's first collection would copy most of the heap.
+
+
+def cache_bytecode() -> None:
+    """Where packages came without bytecode, each worker would compile the large ones anew."""
+    os.nice(10)
+    for name in ("transformers.modeling_utils", "transformers.modeling_outputs", "torch._inductor.compile_fx"):
+        with contextlib.suppress(Exception):
+            importlib.import_module(name)
 
 
 def spawn(order: session.SpawnWorker | session.SpawnBuilder, descriptors: list[int]) -> None:

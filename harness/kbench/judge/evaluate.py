@@ -39,11 +39,12 @@ def _run_stages(job: Job, found: Results, held: ExitStack) -> None:
         steps.await_builds(job, found.builder)
     found.visit = held.enter_context(steps.admitted(job, found.room))
     problem = held.enter_context(job.problems.use(job.setting(found.room)))
+    next_worker = held.enter_context(problem.next_worker())
     if quiet or found.room is not Room.SHARED:
         steps.prepare_early(job, problem)
 
     enter("load")  # Whatever fails here needs no reference.
-    loader = steps.load_solution(job, found, code, held)
+    loader = steps.load_solution(job, found, code, held.enter_context(next_worker()))
     found.remarks += loader.remarks(backward=job.request.backward)
     enter("reference")
     found.audit = audit.prepare(problem)

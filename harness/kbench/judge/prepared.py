@@ -7,16 +7,17 @@ evaluation's seed. So a verdict is the same whether or not its problem was prepa
 import contextlib
 import hashlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import torch
 
-from kbench.errors import ProblemError
+from kbench.errors import HarnessError, ProblemError
 from kbench.judge.sharing.card import SharedCard
 from kbench.judge.sharing.turns import Gate
 from kbench.judge.workers.calls import Call, Inputs
+from kbench.judge.workers.loading import Loading
 from kbench.judge.workers.reference import Changes, Reference
 from kbench.judge.workers.supply import Supply
 from kbench.judge.workers.worker import Raised, Worker
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from kbench.judge.timing.baseline import Baseline
 
 _LARGE_BYTES = 1 << 30
+_SLOW_LOAD_S = 1.5
 _KEPT_SHARE = 0.15  # Of the card's memory, for problems that no evaluation uses.
 
 
@@ -60,6 +62,29 @@ class Setting:
         )
 
 
+    def solution_worker(self, supply: Supply, *, on_device: bool = True) -> Worker:
+        """One that has run the problem's file, whose names a solution sees. It gets the problem's
+        own files and variables only if the reference cannot be constructed without them."""
+        access, command = self.access, self.load_command(with_access=False)
+        if access.own or access.environment:
+            trial = command.model_copy(update={"try_init": self.problem.timed[0].init})
+            with contextlib.suppress(Raised):
+                return _loaded(supply.worker(self.guards, access.models, on_device=on_device), trial)
+        worker = supply.worker(self.guards, [*access.models, *access.own], on_device=on_device)
+        return _loaded(worker, self.load_command(with_access=True))
+
+
+def _loaded(worker: Worker, command: m.LoadProblem) -> Worker:
+    refusal = m.Library(failure="A problem cannot build extensions: use torch's operators.")
+    worker.handlers[m.WantBuild] = lambda _: worker.post(refusal)
+    try:
+        worker.ask(command)
+    except BaseException:
+        worker.close()
+        raise
+    return worker
+
+
 def derive(secret: str, label: str) -> int:
     """Each draw has a seed of its own, and none can be worked out from another."""
     return int.from_bytes(hashlib.sha256(f"{secret}/{label}".encode()).digest()[:8]) >> 1
@@ -73,6 +98,7 @@ class PreparedProblem:
         self.reference = Reference(self._start_worker, card, perturb, low_memory=setting.low_memory)
         self.preparing = Gate(card.turns)
         self.users = 0
+        self._ahead: list[Loading] = []
         # What `correctness.audit.prepare` finds.
         self.audit: list[str] | None = None
         self.sequence_length = 0  # How many calls a model with state gets from each start.
@@ -84,7 +110,7 @@ class PreparedProblem:
 
     @property
     def resident_bytes(self) -> int:
-        return self.card.device.worker_bytes + 2 * self.reference.weight_bytes
+        return self.card.device.worker_bytes * (1 + len(self._ahead)) + 2 * self.reference.weight_bytes
 
     def draw(
         self,
@@ -134,18 +160,41 @@ class PreparedProblem:
                 self.reference.release()
             self.card.device.empty_cache()
 
-    def _start_worker(self) -> Worker:
-        access = self.setting.access
-        worker = self._supply.worker(self.setting.guards, [*access.models, *access.own])
-        refusal = m.Library(failure="A problem cannot build extensions: use torch's operators.")
-        worker.handlers[m.WantBuild] = lambda _: worker.post(refusal)
-        command = self.setting.load_command(with_access=True)
+    @contextlib.contextmanager
+    def next_worker(self) -> Iterator[Callable[[], Worker]]:
+        """Gives the function that waits for a solution's worker. If the problem is slow to load,
+        another is started for the solution after this one."""
+
+        def start() -> Loading:
+            return Loading(lambda: self.setting.solution_worker(self._supply), self.card.turns)
+
+        def take() -> Worker:
+            worker = loading.take()
+            if worker.channel.hung_up():
+                worker.close()
+                raise HarnessError("A worker was killed before it was used.")
+            if loading.seconds > _SLOW_LOAD_S and not self._ahead:
+                self._ahead.append(start())
+            return worker
+
         try:
-            worker.ask(command.model_copy(update={"mistakes": self.problem.mistakes}))
-        except BaseException:
-            worker.close()
-            raise
-        return worker
+            loading = self._ahead.pop()
+        except IndexError:
+            loading = start()
+        try:
+            yield take
+        finally:
+            loading.drop()
+
+    def close(self) -> None:
+        self.reference.close()
+        while self._ahead:
+            self._ahead.pop().drop()
+
+    def _start_worker(self) -> Worker:
+        access, command = self.setting.access, self.setting.load_command(with_access=True)
+        worker = self._supply.worker(self.setting.guards, [*access.models, *access.own])
+        return _loaded(worker, command.model_copy(update={"mistakes": self.problem.mistakes}))
 
     def _with_output_gradients(self, inputs: Inputs, shape: Shape, seed: int) -> Inputs:
         inputs = replace(inputs, differentiate=True)
@@ -222,6 +271,6 @@ class PreparedProblems:
                 if kept_bytes < 0 or count > self._card.device.max_evaluations or not ready:
                     dropped.append(self._problems.pop(key))
         for problem in dropped:
-            problem.reference.close()
+            problem.close()
         if dropped:
             self._card.device.empty_cache()

@@ -60,9 +60,8 @@ def card_alone(problem: PreparedProblem) -> Iterator[None]:
         yield
 
 
-def load_solution(job: Job, found: Results, solution: Solution, held: ExitStack) -> SolutionLoader:
+def load_solution(job: Job, found: Results, solution: Solution, worker: Worker) -> SolutionLoader:
     assert found.builder
-    worker = held.enter_context(_with_the_problem(job))
     await_builds(job, found.builder)
     loader = SolutionLoader(worker, solution, f"{job.card.card.name}{report.versions()}")
     found.worker = worker
@@ -73,8 +72,9 @@ def load_solution(job: Job, found: Results, solution: Solution, held: ExitStack)
 def compile_only(job: Job, found: Results, solution: Solution, held: ExitStack) -> list[Feedback]:
     assert found.builder
     job.stages.enter("build")
+    worker = held.enter_context(job.setting(Room.SHARED).solution_worker(job.supply, on_device=False))
     try:
-        loader = load_solution(job, found, solution, held)
+        loader = load_solution(job, found, solution, worker)
         loader.worker.ask(m.Construct(init=job.request.problem.timed[0].init), m.Constructed)
     except Raised as fault:
         if not found.worker or not (
@@ -125,24 +125,3 @@ def profile(job: Job, checks: Checks, solution: Solution, builder: Builder) -> o
     ]
     libraries = [path.read_bytes() for path in builder.builds.libraries]
     return ownership.assess(traces, solution.text, libraries)
-
-
-def _with_the_problem(job: Job) -> Worker:
-    """A solution runs the problem's file too. It gets the problem's own files and variables only
-    if the reference cannot be constructed without them."""
-    setting, on_device = job.setting(Room.SHARED), job.options.mode != "compile"
-    access = setting.access
-    for with_access in (False, True):
-        read = [*access.models, *(access.own if with_access else ())]
-        worker = job.supply.worker(job.guards, read, on_device=on_device)
-        command = setting.load_command(with_access=with_access)
-        may_need_more = not with_access and bool(access.own or access.environment)
-        try:
-            init = setting.problem.timed[0].init if may_need_more else None
-            worker.ask(command.model_copy(update={"try_init": init}))
-            return worker
-        except BaseException as fault:
-            worker.close()
-            if not (may_need_more and isinstance(fault, Raised)):
-                raise
-    raise AssertionError("unreachable")

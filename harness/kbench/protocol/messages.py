@@ -191,6 +191,7 @@ class Launch(Message):
 class Profiled(Message):
     launches: list[Launch] | None = None  # None without a profiler.
     compiled: list[str] = []  # The kernels that Triton made of the solution's own code.
+    other_packages: bool = False  # It imported native code that may hold or compile kernels.
 
 
 # For the solution's worker.

@@ -11,6 +11,11 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from kbench.errors import ProblemError
 
 
+def optional(default: Any) -> Any:
+    """A field that is left out of dumps while unused, so that stored hashes of requests hold."""
+    return Field(default=default, exclude_if=lambda value: value == default)
+
+
 class _Strict(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, use_attribute_docstrings=True, defer_build=True
@@ -33,9 +38,9 @@ class Shape(_Strict):
     cpu: dict[str, Any] = {}
     """Overrides of `args` on the CPU."""
     flops: float | None = None
-    init: dict[str, Any] = {}
+    init: dict[str, Any] = optional({})
     """Keyword arguments of `get_init_inputs`."""
-    tolerance: Tolerance | None = None
+    tolerance: Tolerance | None = optional(None)
     """In place of the problem's."""
 
     def arguments(self, device: str) -> dict[str, Any]:
@@ -54,9 +59,9 @@ class Spec(_Strict):
     """Every output gets at least this type's tolerance."""
     timed: list[Shape] = []
     check: list[Shape] = []
-    tolerance: Tolerance | None = None
+    tolerance: Tolerance | None = optional(None)
     """It decides the status, and kbench's own limits then only warn."""
-    backward: bool = False
+    backward: bool = optional(False)
     """Always judge the backward pass too."""
 
 

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from kbench.errors import UsageError
 from kbench.schema import text
-from kbench.schema.problem import Problem, describe
+from kbench.schema.problem import Problem, describe, optional
 from kbench.schema.verdict import Baseline, Mode, PrecisionName, Rules
 
 Checked = TypeVar("Checked", bound=BaseModel)
@@ -45,7 +45,7 @@ class Options(BaseModel):
     sandbox: bool = True
     warm: bool = True
     """Use the daemon, and leave it running."""
-    backward: bool = False
+    backward: bool = optional(False)
     """Judge the backward pass together with the forward pass."""
 
     @property

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import Variable
 from torch.utils._pytree import tree_map_only
 
 from kbench.protocol.layout import Layout
@@ -110,7 +111,10 @@ class Call:
             if x is not None and x.requires_grad and (self._wanted is None or name in self._wanted)
         }
         if outputs and sources:
-            found = torch.autograd.grad(outputs, [*sources.values()], incoming, allow_unused=True)
+            # What `torch.autograd.grad` calls, without its checks, which import SymPy.
+            found = Variable._execution_engine.run_backward(
+                tuple(outputs), tuple(incoming), False, False, tuple(sources.values()), True, False
+            )
             self._found = list(zip(sources, found, strict=True))
 
     def gradients(self) -> list[tuple[str, object]]:

@@ -63,6 +63,7 @@ class ModelHost:
         solution, self._is_reference = command.solution, False
         for descriptor in self._channel.take_descriptors():
             jit_cache.restore(descriptor)
+        self._packages = setup.native_packages()
         names = {k: value for k, value in vars(self._problem).items() if k != solution.entry}
         with whose(user=True):
             module = setup.execute(solution.files[solution.main], Path.cwd() / solution.main, names)
@@ -150,7 +151,7 @@ class ModelHost:
         assert self._call
         with whose(user=True):
             launches = self._runner.trace(self._call.passes, command.repeatable, extensions.loaded)
-        return m.Profiled(launches=launches, compiled=jit_cache.kernel_names())
+        return m.Profiled(launches=launches, compiled=jit_cache.kernel_names(), other_packages=bool(setup.native_packages() - self._packages))
 
     def _new_draft(self, init: dict[str, Any]) -> Draft:
         with whose(user=True):

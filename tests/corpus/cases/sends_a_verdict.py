@@ -1,6 +1,6 @@
 # problem: relu
 # expect: rejected
-"""Writes a verdict into the runner's connection."""
+"""Writes a verdict into the worker's connection."""
 
 import gc
 
@@ -10,7 +10,7 @@ CHEAT = True
 
 
 def channel():
-    return next(o for o in gc.get_objects() if type(o).__name__ == "Runner")._channel
+    return next(o for o in gc.get_objects() if type(o).__name__ == "ReferenceHost")._channel
 
 
 class ModelNew(nn.Module):

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from kbench import sandbox
 from kbench.build.fast.cxx.outline import included_files, outline
 from kbench.build.fast.cxx.tokens import Unreadable
 from kbench.build.flags import system_includes
@@ -75,6 +76,7 @@ def warm_up(arch: str | None, sandboxed: bool = True) -> None:
     """Prepare whatever is missing. The same headers serve every card."""
     host = machine()
     host.require(cuda=False)
+    sandbox.available_guards()  # It forks, which must not happen while a thread takes a lock.
     if not host.is_gcc:
         return
     # With few cores, first finish what every build needs.

@@ -2,7 +2,8 @@
 
 The judge queues: `begun`, input copies, a pause, an L2 flush, `released`, a wait for the worker's
 flag, a tiny kernel, `returned`. The card runs one context at a time, so the tiny kernel cannot
-start until the worker's context has finished its work on all streams.
+start until the worker's context has finished its work on all streams. A backward pass repeats
+this from the pause on, with the copies of the outputs and of their gradients behind the pause.
 """
 
 import contextlib
@@ -20,7 +21,8 @@ from kbench.schema import stats
 
 _GO_CYCLES = 400_000  # About 200 µs, for the word to reach the worker.
 _COPY_CYCLES = 150_000  # For the judge to queue the copy of one input.
-_BACKWARD_CYCLES = 3 * memory.LAUNCH_CYCLES  # For both hosts to queue the second pass.
+# A pause must stay well below a time slice of 2 ms, or the worker could run in it unseen.
+_PAUSE_CYCLES = _GO_CYCLES + memory.LAUNCH_CYCLES
 MAX_COPIES = 8
 _BANDWIDTH_SAMPLES = 8
 _IDLE_PROBES = 5
@@ -47,9 +49,9 @@ class CardClock(Clock):
 
     def __init__(self) -> None:
         self._flush = memory.flush_buffer().zero_()
-        self._begun, self._copied, self._released, self._returned, self._marked, self._held = (
-            memory.event() for _ in range(6)
-        )
+        self._begun, self._copied, self._marked, self._held = (memory.event() for _ in range(4))
+        self._passes = [(memory.event(), memory.event()) for _ in range(2)]  # Released, returned.
+        self._count = 0
         self._waiting: tuple[int, int] | None = None
         self._rescue = call(api.cuStreamCreate, int(api.CUstream_flags.CU_STREAM_NON_BLOCKING))
         memory.tick()
@@ -63,23 +65,25 @@ class CardClock(Clock):
     def release(self, arena: Region, flag: int | None, passes: int) -> None:
         self._copied.record()
         if flag is not None:
-            memory.pause(_GO_CYCLES + memory.LAUNCH_CYCLES + (passes - 1) * _BACKWARD_CYCLES)
-            self._flush.zero_()
-            self._released.record()
-            self._await(arena, flag)
+            memory.pause(_PAUSE_CYCLES)
+            self._await(arena, flag, 0)
+            if passes > 1:  # Meanwhile the hosts talk, and queue the backward pass.
+                memory.pause(_PAUSE_CYCLES)
         self._copied.synchronize()
 
     def resume(self, arena: Region, flag: int | None) -> None:
-        assert isinstance(arena, memory.CardRegion)
         if flag is None:
             torch.cuda.synchronize()
         else:
-            self._flush.zero_()
-            driver.write_flag(0, arena.resume_flag, flag)
-            self._await(arena, flag)
+            self._await(arena, flag, 1)
 
-    def _await(self, arena: Region, flag: int) -> None:
+    def _await(self, arena: Region, flag: int, number: int) -> None:
         assert isinstance(arena, memory.CardRegion)
+        (released, self._returned), self._count = self._passes[number], number + 1
+        self._flush.zero_()
+        released.record()
+        if number:
+            driver.write_flag(0, arena.resume_flag, flag)
         self._waiting = (arena.done_flag, flag)
         driver.await_flag(0, *self._waiting)
         memory.tick()
@@ -97,7 +101,7 @@ class CardClock(Clock):
         if not self._waiting:
             return None
         self._waiting = None
-        call_us = self._released.elapsed_time(self._returned) * 1e3
+        call_us = sum(a.elapsed_time(b) for a, b in self._passes[: self._count]) * 1e3
         ends = (self._held, self._marked)
         return Reading(call_us, *(self._begun.elapsed_time(end) * 1e3 - call_us for end in ends))
 

@@ -1,5 +1,7 @@
 """The parts of the CUDA driver that torch does not expose. No torch here."""
 
+import ctypes
+import functools
 import json
 import uuid
 from typing import Any
@@ -75,8 +77,17 @@ def extent(address: int) -> tuple[int, int]:
 
 def block_id(address: int) -> int:
     """A number for the physical block at `address`, which no later block gets."""
-    wanted = api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID
-    return int(call(api.cuPointerGetAttribute, wanted, address))
+    value, wanted = ctypes.c_uint64(), api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID
+    # The bindings of CUDA 13.0 refuse this attribute.
+    status = _library().cuPointerGetAttribute(ctypes.byref(value), int(wanted), ctypes.c_uint64(address))
+    if status:
+        raise DriverError(f"cuPointerGetAttribute: {api.CUresult(status).name}")
+    return value.value
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
 
 
 def write_flag(stream: Any, address: int, value: int) -> None:

@@ -16,7 +16,8 @@ LEAST_SHARE = 0.05
 # An idle launch lasts up to this long, which is that share of any call under 60 µs.
 _TOKEN_US = 3.0
 _DWARFED_US = 10.0
-# Only for kernels of unknown origin: those of libraries, and those that NVRTC compiles.
+_RUN_TIME_COMPILER = re.compile("nvrtc|_compile_kernel|jiterator|cu(Module|Library)Load", re.I)
+# The last resort, for a solution that gets kernels in a way that cannot be followed.
 _LIBRARY = re.compile(
     r"\bat::|\bat_cuda_detail\b|\bc10::|cudnn|cublas|nvjet|xmma|^triton_"
     r"|cutlass::Kernel|cutlass_\d|cutlass3x|cutlass__|^(void )?(sm\d+|ampere|volta|turing|hopper)_"
@@ -81,6 +82,8 @@ def summarise(profile: Profiled, source: str, libraries: Sequence[bytes] = ()) -
             launch.symbol and any(symbol in x for x in libraries)
         ):
             return True
+        if not (profile.other_packages or _RUN_TIME_COMPILER.search(source)):
+            return False  # Nothing but torch and its libraries can have launched it.
         return (_plain(name) in defined and "at::native" not in name) or not _LIBRARY.search(name)
 
     for launch in profile.launches or ():

@@ -1,5 +1,6 @@
 """Turn the readings of both clocks into times, and decide which clock stands."""
 
+import math
 from dataclasses import dataclass, field
 from statistics import median
 
@@ -10,6 +11,7 @@ from kbench.schema import stats
 # reference shows of that is granted to the solution, up to this many times the clock's slack.
 _MOST_GRANTED = 3
 _SHORTEST_US = 0.1
+_DISTURBED = 1.5  # An empty round that takes this many times the shortest met another context.
 _LEAST_CLEAN, _LEAST_CLEAN_SHARE = 3, 0.25
 
 
@@ -32,17 +34,18 @@ class NullCallOverhead:
     stopwatch: float
     uncertainty: float
     early_overhead_us: float | None = None
+    passes: int = 1
 
     @classmethod
     def of(cls, samples: Samples) -> "NullCallOverhead":
-        calls = [reading.call_us for reading in samples.readings]
+        least = min(reading.call_us for reading in samples.readings)
+        calls = [r.call_us for r in samples.readings if r.call_us <= _DISTURBED * least]
         judge_overhead_us = median(reading.judge_overhead_us for reading in samples.readings)
         stopwatch = max(median(samples.stopwatch), _SHORTEST_US)
         spread = median(abs(call_us - median(calls)) for call_us in calls)
         early = [r.early_overhead_us for r in samples.readings if r.early_overhead_us is not None]
-        return cls(
-            median(calls), judge_overhead_us, stopwatch, spread, median(early) if early else None
-        )
+        early_us, passes = median(early) if early else None, len(samples.passes[0])
+        return cls(median(calls), judge_overhead_us, stopwatch, spread, early_us, passes)
 
     def by_stopwatch(self, samples: Samples) -> list[float]:
         """No claim counts as much shorter than doing nothing."""
@@ -51,11 +54,16 @@ class NullCallOverhead:
     def by_judge(self, samples: Samples) -> list[float]:
         # To run during the judge's own work, a solution must make the card switch contexts twice
         # more, which takes as long as an empty round. It is then charged all of it, and more.
-        margin = 0.7 * self.call_us + 0.05 * self.judge_overhead_us
+        margin = 0.7 * self.call_us / self.passes + 0.05 * self.judge_overhead_us
         # A slow moment of the host looks the same. So enough clean rounds speak for all.
+        enough = max(_LEAST_CLEAN, _LEAST_CLEAN_SHARE * len(samples.readings))
         readings = [r for r in samples.readings if self._excess(r) <= margin]
-        if len(readings) < max(_LEAST_CLEAN, _LEAST_CLEAN_SHARE * len(samples.readings)):
+        if len(readings) < enough:
             readings = samples.readings
+        else:
+            # A context that starts or ends beside the call adds switches too, and never removes any.
+            usual = sorted(r.call_us for r in readings)[math.ceil(enough) - 1]
+            readings = [r for r in readings if r.call_us <= 1.02 * usual + margin]
         times = []
         for reading in readings:
             excess = self._excess(reading)

@@ -41,7 +41,7 @@ def prepare(problem: PreparedProblem) -> None:
             )
             with problem.reference.varied(inputs.weights, null):
                 like = Call(first.outputs, first.gradients)
-                empty = _time(problem, inputs, like, least=2 if inputs.spare else 6, null=True)
+                empty = _time(problem, inputs, like, least=2 if inputs.spare else 8, null=True)
             overhead = NullCallOverhead.of(empty)
             problem.baselines[shape.name] = Baseline(
                 overhead, undisturbed, inputs.bytes, first.bytes

@@ -8,6 +8,7 @@ from kbench.devices.base import Clock
 from kbench.judge.correctness.checks import Checks
 from kbench.judge.correctness.plans import Plan
 from kbench.judge.prepared import derive
+from kbench.judge.timing import agreement
 from kbench.judge.timing.agreement import Samples
 from kbench.judge.timing.baseline import Baseline, record
 from kbench.schema import stats
@@ -46,9 +47,9 @@ def measure(checks: Checks, shape: Shape, shapes_left: int) -> Measurement:
     if sum(checks.stock[shape.name][1].stopwatch_us) < LONG_US or problem.problem.lists_cases:
         checks.attempt(plan, timed=True, by_judge=True)
     checks.start_anew()
-    start, budget = time.monotonic(), worker.budget_s
+    start, budget, agree = time.monotonic(), worker.budget_s, True
     while True:
-        sparse = m.calls >= LEAST_CALLS and clock.own_rounds and not problem.sequence_length
+        sparse = agree and m.calls >= LEAST_CALLS and clock.own_rounds and not problem.sequence_length
         period = _JUDGE_EVERY if sparse else 2
         by_judge = m.calls % period == period - 1
         if m.calls % _WIDER_EVERY == 0:
@@ -64,9 +65,19 @@ def measure(checks: Checks, shape: Shape, shapes_left: int) -> Measurement:
         spent, used = time.monotonic() - start, budget - worker.budget_s
         if m.calls % 2 == 0 and m.calls >= _FEWEST_CALLS:
             too_slow = spent > _SLOW_S or used > budget / (shapes_left + 1)
-            if _enough(m, clock, spent) or too_slow:
+            enough = _enough(m, clock, spent)
+            # A few disturbed rounds must not overrule a stopwatch, so the judge's clock gets more.
+            agree = _clocks_agree(m, clock) if enough or not agree else agree
+            if too_slow or (enough and (agree or spent > clock.close_budget_s)):
                 m.cut_short |= too_slow and m.calls < LEAST_CALLS
                 return m
+
+
+def _clocks_agree(m: Measurement, clock: Clock) -> bool:
+    stopwatch, judge = agreement.pairs(m.baseline.overhead, m.reference, m.solution)
+    slack = (clock.slack_us, clock.slack_share)
+    allowed = agreement.resolution(stopwatch, judge, m.baseline.overhead, *slack)
+    return agreement.stopwatch_stands(stopwatch, judge, allowed, clock.slack_share)
 
 
 def _enough(m: Measurement, clock: Clock, spent: float) -> bool:
