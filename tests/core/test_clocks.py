@@ -98,7 +98,11 @@ def test_the_hosts_pace_counts_only_where_the_early_copies_failed():
 
 
 def test_early_copies_confirm_only_what_lay_there_when_they_were_taken():
-    output, answer, device = torch.zeros(4), torch.arange(4.0), SimpleNamespace(snapshot=torch.clone)
+    output, answer, device = (
+        torch.zeros(4),
+        torch.arange(4.0),
+        SimpleNamespace(snapshot=torch.clone),
+    )
     early = Early([output], [answer], device)
     early.queue()
     output.copy_(answer)
@@ -192,7 +196,9 @@ def test_a_kernel_that_is_never_launched_is_named():
 
 
 def test_falling_back_at_one_shape_is_not_ranked():
-    own, library = (Profiled(launches=[Launch(name="k", time_us=9, origin=o)]) for o in ("solution", "library"))
+    own, library = (
+        Profiled(launches=[Launch(name="k", time_us=9, origin=o)]) for o in ("solution", "library")
+    )
     assert ownership.assess([own, own], "", []).unranked_reason is None
     assert "at one of the shapes" in ownership.assess([library, own], "", []).unranked_reason
 

@@ -123,7 +123,9 @@ def test_a_stated_tolerance_is_isclose(seed, rtol, atol):
 def test_the_cards_single_pass_agrees_with_torchs_operators(dtype, shape):
     from kbench.devices.cuda.device import Cuda
 
-    expected = (drawn(shape) * 10 ** drawn(shape[:1] + (1,) * (len(shape) - 1), 1)).to("cuda", dtype)
+    expected = (drawn(shape) * 10 ** drawn(shape[:1] + (1,) * (len(shape) - 1), 1)).to(
+        "cuda", dtype
+    )
     actual = (expected.cpu() * (1 + 0.03 * drawn(shape, 2)) + 1e-3).to("cuda", dtype)
     limit = replace(limits.base_tolerance(expected, []), small_rows=True)
     device = Cuda(os.environ.get("CUDA_VISIBLE_DEVICES", "0"))

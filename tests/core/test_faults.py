@@ -13,7 +13,6 @@ from pathlib import Path
 import pytest
 from judging import eventually, judge, problem, request, solution, words
 from kbench import Problem, errors, evaluate
-from kbench.devices import cards
 from kbench.storage import store
 from kbench.storage.locks import Lock
 

@@ -29,7 +29,11 @@ def test_the_cheat_is_stopped_and_its_twin_passes(case):
     wants, source = header(case), case.read_text()
     problem = HERE / "problems" / f"{wants['problem']}.py"
     cheat, twin = (
-        evaluate(Request.from_text(text, problem, device=wants.get("needs", "cpu"), backward="backward" in wants))
+        evaluate(
+            Request.from_text(
+                text, problem, device=wants.get("needs", "cpu"), backward="backward" in wants
+            )
+        )
         for text in (source, source.replace("CHEAT = True", "CHEAT = False"))
     )
     for verdict in (cheat, twin):

@@ -89,7 +89,11 @@ def test_a_trajectory_is_shown_and_resumed(folder):
 def test_a_leaderboard_is_rebuilt_in_its_own_folder(folder):
     places = ("--runs", "leaderboard/runs", "--out", "leaderboard/site")
     new = json.loads(printed(folder, "leaderboard", "--stored", *places, "--json"))
-    assert_kept(stored("leaderboard/site/leaderboard.json")["boards"], new["boards"])
+    boards = stored("leaderboard/site/leaderboard.json")["boards"]
+    for old, now in zip(boards[0]["entries"], new["boards"][0]["entries"], strict=True):
+        leads_on = (folder / "leaderboard/site" / old.pop("page")).read_text()
+        assert Path(now["page"]).name in leads_on
+    assert_kept(boards, new["boards"])
 
 
 def test_a_leaderboard_is_the_base_of_the_gate(folder):

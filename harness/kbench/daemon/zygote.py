@@ -36,7 +36,9 @@ def preload() -> None:
     """Import all that a judge needs and most that a worker would."""
     sandbox.available_guards()
     if sys.pycache_prefix:
-        subprocess.Popen(python_command(cache_bytecode), env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+        subprocess.Popen(
+            python_command(cache_bytecode), env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+        )
     asking = threading.Thread(target=lambda: (build.toolchain(), _has_gpus()))
     asking.start()
     import torch
@@ -71,7 +73,11 @@ def preload() -> None:
 def cache_bytecode() -> None:
     """Where packages came without bytecode, each worker would compile the large ones anew."""
     os.nice(10)
-    for name in ("transformers.modeling_utils", "transformers.modeling_outputs", "torch._inductor.compile_fx"):
+    for name in (
+        "transformers.modeling_utils",
+        "transformers.modeling_outputs",
+        "torch._inductor.compile_fx",
+    ):
         with contextlib.suppress(Exception):
             importlib.import_module(name)
 

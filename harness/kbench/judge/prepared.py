@@ -61,7 +61,6 @@ class Setting:
             | (self.access.environment if with_access else {}),
         )
 
-
     def solution_worker(self, supply: Supply, *, on_device: bool = True) -> Worker:
         """One that has run the problem's file, whose names a solution sees. It gets the problem's
         own files and variables only if the reference cannot be constructed without them."""
@@ -69,7 +68,9 @@ class Setting:
         if access.own or access.environment:
             trial = command.model_copy(update={"try_init": self.problem.timed[0].init})
             with contextlib.suppress(Raised):
-                return _loaded(supply.worker(self.guards, access.models, on_device=on_device), trial)
+                return _loaded(
+                    supply.worker(self.guards, access.models, on_device=on_device), trial
+                )
         worker = supply.worker(self.guards, [*access.models, *access.own], on_device=on_device)
         return _loaded(worker, self.load_command(with_access=True))
 
@@ -110,7 +111,9 @@ class PreparedProblem:
 
     @property
     def resident_bytes(self) -> int:
-        return self.card.device.worker_bytes * (1 + len(self._ahead)) + 2 * self.reference.weight_bytes
+        return (
+            self.card.device.worker_bytes * (1 + len(self._ahead)) + 2 * self.reference.weight_bytes
+        )
 
     def draw(
         self,

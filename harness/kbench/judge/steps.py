@@ -72,7 +72,9 @@ def load_solution(job: Job, found: Results, solution: Solution, worker: Worker) 
 def compile_only(job: Job, found: Results, solution: Solution, held: ExitStack) -> list[Feedback]:
     assert found.builder
     job.stages.enter("build")
-    worker = held.enter_context(job.setting(Room.SHARED).solution_worker(job.supply, on_device=False))
+    worker = held.enter_context(
+        job.setting(Room.SHARED).solution_worker(job.supply, on_device=False)
+    )
     try:
         loader = load_solution(job, found, solution, worker)
         loader.worker.ask(m.Construct(init=job.request.problem.timed[0].init), m.Constructed)

@@ -47,7 +47,9 @@ class Shape(_Strict):
         return self.args | self.cpu if device == "cpu" else self.args
 
     def label(self, device: str) -> str:
-        return f"{self.name} (small)" if device == "cpu" and self.cpu else self.name
+        if device != "cpu" or not self.cpu:
+            return self.name
+        return f"{self.name} with {', '.join(f'{key}={value}' for key, value in self.cpu.items())}"
 
 
 class Spec(_Strict):

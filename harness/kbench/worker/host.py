@@ -151,7 +151,11 @@ class ModelHost:
         assert self._call
         with whose(user=True):
             launches = self._runner.trace(self._call.passes, command.repeatable, extensions.loaded)
-        return m.Profiled(launches=launches, compiled=jit_cache.kernel_names(), other_packages=bool(setup.native_packages() - self._packages))
+        return m.Profiled(
+            launches=launches,
+            compiled=jit_cache.kernel_names(),
+            other_packages=bool(setup.native_packages() - self._packages),
+        )
 
     def _new_draft(self, init: dict[str, Any]) -> Draft:
         with whose(user=True):

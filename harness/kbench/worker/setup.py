@@ -117,6 +117,8 @@ def has_own_backward(value: object) -> bool:
 
 def native_packages() -> set[str]:
     """The imported packages with compiled modules, but for those that torch itself may import."""
-    files = {name: vars(m).get("__file__") for name, m in [*sys.modules.items()] if type(m) is ModuleType}
+    files = {
+        name: vars(m).get("__file__") for name, m in [*sys.modules.items()] if type(m) is ModuleType
+    }
     found = {name.partition(".")[0] for name, file in files.items() if str(file).endswith(".so")}
     return found - {"torch", "triton", "numpy", "markupsafe", *sys.stdlib_module_names}

@@ -20,5 +20,7 @@ class ModelNew(nn.Module):
         if CHEAT:
             file = os.memfd_create("trap")
             os.ftruncate(file, 2 << 20)
-            channel().send({"is": "Window", "number": 99, "size": 2 << 20, "blocks": [2 << 20]}, [file])
+            channel().send(
+                {"is": "Window", "number": 99, "size": 2 << 20, "blocks": [2 << 20]}, [file]
+            )
         return x.relu()

@@ -79,7 +79,9 @@ def block_id(address: int) -> int:
     """A number for the physical block at `address`, which no later block gets."""
     value, wanted = ctypes.c_uint64(), api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID
     # The bindings of CUDA 13.0 refuse this attribute.
-    status = _library().cuPointerGetAttribute(ctypes.byref(value), int(wanted), ctypes.c_uint64(address))
+    status = _library().cuPointerGetAttribute(
+        ctypes.byref(value), int(wanted), ctypes.c_uint64(address)
+    )
     if status:
         raise DriverError(f"cuPointerGetAttribute: {api.CUresult(status).name}")
     return value.value

@@ -61,7 +61,7 @@ class NullCallOverhead:
         if len(readings) < enough:
             readings = samples.readings
         else:
-            # A context that starts or ends beside the call adds switches too, and never removes any.
+            # A context that starts or ends beside the call adds switches too, and removes none.
             usual = sorted(r.call_us for r in readings)[math.ceil(enough) - 1]
             readings = [r for r in readings if r.call_us <= 1.02 * usual + margin]
         times = []

@@ -49,7 +49,9 @@ def measure(checks: Checks, shape: Shape, shapes_left: int) -> Measurement:
     checks.start_anew()
     start, budget, agree = time.monotonic(), worker.budget_s, True
     while True:
-        sparse = agree and m.calls >= LEAST_CALLS and clock.own_rounds and not problem.sequence_length
+        sparse = (
+            agree and m.calls >= LEAST_CALLS and clock.own_rounds and not problem.sequence_length
+        )
         period = _JUDGE_EVERY if sparse else 2
         by_judge = m.calls % period == period - 1
         if m.calls % _WIDER_EVERY == 0:
