@@ -103,7 +103,7 @@ def test_chats_carry_tools_and_a_reward_for_each_turn(run):
         (r["problem"], r["sample"]): r for r in map(json.loads, kbench("chats", "run").splitlines())
     }
     row = rows["a", 0]
-    assert len(rows) == 12
+    assert list(rows) == list(itertools.product(PLAN, range(4)))
     assert [m["role"] for m in row["messages"]] == ["system", "user", *["assistant", "tool"] * 2]
     called = row["messages"][4]["tool_calls"][0]["function"]
     assert called == {"name": "submit_kernel", "arguments": {"kernel_code": "9/3 1"}}

@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from kbench.formats.datasets import natural
 from kbench.schema.verdict import Identity, Mode, PrecisionName, Record, Rules, Status, Verdict
 from kbench.storage import store
 
@@ -167,8 +168,8 @@ class Trajectory(Record):
 
 
 def find(run: Path) -> list[Path]:
-    """The files of a run's trajectories."""
-    return sorted((run / TRAJECTORIES).rglob(TRAJECTORY))
+    """The files of a run's trajectories, by problem and sample."""
+    return sorted((run / TRAJECTORIES).rglob(TRAJECTORY), key=lambda f: natural(str(f.parent)))
 
 
 def load(path: Path) -> Trajectory:
