@@ -73,7 +73,9 @@ def judge(harness: Path, cache: Path, out: Path, args: argparse.Namespace) -> di
     python(harness, cache, "-c", START).wait()
     command = ["-m", "kbench", "eval", str(args.run), "--dataset", args.dataset, "--out", str(out)]
     began = time.monotonic()
-    batch = python(harness, cache, *command, "--json", stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    batch = python(
+        harness, cache, *command, "--json", stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    )
     try:
         batch.wait(args.deadline)
     except subprocess.TimeoutExpired:
@@ -101,7 +103,9 @@ def compare(ours: dict[str, Verdict], theirs: dict[str, Verdict]) -> None:
             timed, close = timed + 1, close + agree
             if not agree:
                 print(f"{name}: {a.speedup:.3f}× against {b.speedup:.3f}×")
-    print(f"{same} of {len(names)} statuses are the same; {close} of {timed} speedups above 0.5 agree")
+    print(
+        f"{same} of {len(names)} statuses are the same; {close} of {timed} speedups above 0.5 agree"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -119,7 +123,9 @@ def run(args: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     commands = parser.add_subparsers(required=True)
     (chooser := commands.add_parser("choose")).set_defaults(command=choose)
     chooser.add_argument("sets", type=Path)

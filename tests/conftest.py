@@ -14,7 +14,7 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
-# The warm server that the tests start should not linger long after them.
+# The daemon that the tests start should not linger long after them.
 os.environ.setdefault("KBENCH_IDLE", "60")
 
 

@@ -3,7 +3,10 @@
 import textwrap
 import time
 
+import pytest
 from kbench import Problem, Request, evaluate
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def module(name, forward, init="", prelude="", arguments="x"):
@@ -38,6 +41,10 @@ def judge(source=None, against=None, **options):
 
 def words(verdict):
     return " ".join(f"{item.message} {item.hint}" for item in verdict.feedback)
+
+
+def codes(verdict):
+    return [item.code for item in verdict.feedback]
 
 
 def eventually(condition, patience=20):

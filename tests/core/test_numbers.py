@@ -1,10 +1,9 @@
 """Honest solutions whose numbers differ for a reason must pass; their wrong neighbours must not."""
 
 import pytest
-from judging import judge, problem, solution, words
+from judging import DEVICES, judge, problem, solution, words
 from kbench import Options, client
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 DENSE = {"init": "self.dense = nn.Linear(512, 512)"}
 OTHER_ORDER = "(x.double() @ self.dense.weight.double().t() + self.dense.bias).float()"
 

@@ -26,7 +26,6 @@ def environment() -> dict[str, str]:
     for name in filter(os.environ.get, _PATHS):
         env[name] = ":".join(os.path.abspath(path) for path in os.environ[name].split(":") if path)
     env |= {"KBENCH_CACHE": str(cache_dir()), "HOME": str(Path.home()), "LANG": "C.UTF-8"}
-    env["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     if not (torch_folder() / "__pycache__").exists():  # Else every import would compile torch anew.
         env.setdefault("PYTHONPYCACHEPREFIX", str(cache_dir() / "bytecode"))
     return env

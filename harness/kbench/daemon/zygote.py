@@ -24,12 +24,7 @@ from kbench.protocol.channel import Closed, Message
 from kbench.sandbox import linux
 from kbench.storage.paths import python_command
 
-WORKER_ENVIRONMENT = {
-    # Makes torch's allocator, graph pools too, take memory that can be shared with the judge.
-    "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
-    "TORCHINDUCTOR_COMPILE_THREADS": "1",
-    "HF_HUB_OFFLINE": "1",
-}
+WORKER_ENVIRONMENT = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "HF_HUB_OFFLINE": "1"}
 
 
 def preload() -> None:

@@ -11,6 +11,8 @@ from kbench.protocol.channel import Channel
 from kbench.protocol.layout import DTYPES, Layout, write
 from kbench.protocol.messages import Arm, Go, Launch
 
+MAX_VIEWS = 256
+
 
 class Region(ABC):
     """A range of addresses, filled from the start with blocks that arrive as descriptors."""
@@ -20,6 +22,7 @@ class Region(ABC):
     def __init__(self, size: int) -> None:
         self.size = size
         self.mapped = 0
+        self._views: dict[Layout, torch.Tensor] = {}
 
     @classmethod
     @abstractmethod
@@ -43,8 +46,12 @@ class Region(ABC):
             return layout.empty(self.device)
         if layout.offset + layout.span > self.mapped:
             raise ValueError("a tensor that lies outside the shared memory")
-        flat = self.bytes(layout.offset, layout.span).view(DTYPES[layout.dtype])
-        return flat.as_strided(layout.shape, layout.strides)
+        if layout not in self._views:  # The same few recur, and are costly to make.
+            if len(self._views) > MAX_VIEWS:
+                self._views.clear()
+            flat = self.bytes(layout.offset, layout.span).view(DTYPES[layout.dtype])
+            self._views[layout] = flat.as_strided(layout.shape, layout.strides)
+        return self._views[layout].detach()
 
     def put(self, layout: Layout, tensor: torch.Tensor) -> None:
         write(self.view(layout), tensor)
@@ -163,6 +170,10 @@ class Device(ABC):
 
     def empty_cache(self) -> None:  # noqa: B027
         """Hand back the memory that this process has freed."""
+
+    def cached_bytes(self) -> int:
+        """How much that is."""
+        return 0
 
     def cores(self) -> set[int] | None:
         """The processor cores to which the judge and its workers must keep."""

@@ -47,7 +47,7 @@ class HostRegion(Region):
         self.mapped = size
 
     def close(self) -> None:
-        self.mapped = 0
+        self.mapped, self._views = 0, {}
         self.__dict__.pop("_memory", None)  # It is unmapped when its last view goes.
 
     def bytes(self, offset: int, size: int) -> torch.Tensor:

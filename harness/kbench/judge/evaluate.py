@@ -34,7 +34,7 @@ def _run_stages(job: Job, found: Results, held: ExitStack) -> None:
     if options.mode == "compile":
         found.remarks += steps.compile_only(job, found, code, held)
         return
-    quiet = card.visitors == 0  # Then the reference is prepared while the builds run.
+    quiet = card.unanswered == {job}  # Then the reference is prepared while the builds run.
     if not quiet:
         steps.await_builds(job, found.builder)
     found.visit = held.enter_context(steps.admitted(job, found.room))

@@ -66,14 +66,7 @@ class Judge:
         with card.turns.seated(Seat(client.hung_up, lambda: stages.meanwhile("queue"))):
             stages = Stages(announce, card.turns.clock)
             try:
-                job = Job(submit, card, self._supply, self._problems, stages)
-                if submit.audit_only:
-                    _tell(client, session.Audited(findings=evaluate.audit_problem(job)))
-                else:
-                    with evaluate.evaluate(job) as verdict:
-                        _tell(client, session.Judged(verdict=verdict))
-                        if self._lasting:
-                            self._supply.restock(SPARES if card.is_open else 0)
+                self._judge(client, Job(submit, card, self._supply, self._problems, stages), submit)
             except Cancelled:
                 pass
             except Exception as error:
@@ -82,8 +75,21 @@ class Judge:
                     os._exit(1)  # Every other client tries again with a new judge.
             if card.is_open:
                 gc.collect()  # Tracebacks hold tensors.
-                if not card.visitors:
-                    card.device.empty_cache()
+                card.trim_cache()
+
+    def _judge(self, client: Channel, job: Job, submit: session.Submit) -> None:
+        self._card.unanswered.add(job)
+        try:
+            if submit.audit_only:
+                _tell(client, session.Audited(findings=evaluate.audit_problem(job)))
+                return
+            with evaluate.evaluate(job) as verdict:
+                self._card.unanswered.remove(job)
+                _tell(client, session.Judged(verdict=verdict))
+                if self._lasting:
+                    self._supply.restock(SPARES if self._card.is_open else 0)
+        finally:
+            self._card.unanswered.discard(job)
 
 
 def _tell(client: Channel, message: Message) -> None:

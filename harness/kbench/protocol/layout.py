@@ -1,5 +1,6 @@
 """Where tensors lie in memory that two processes share."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -45,7 +46,7 @@ class Layout:
     def bytes(self) -> int:
         return math.prod(self.shape) * DTYPES[self.dtype].itemsize
 
-    @property
+    @functools.cached_property
     def span(self) -> int:
         """Bytes from the first element to the end of the last."""
         if 0 in self.shape:

@@ -14,6 +14,7 @@ from kbench.protocol.layout import Layout
 from kbench.schema.solution import Solution
 
 ARENA = 0  # Its number as a window.
+FIRST, LAST, EVENLY = range(3)  # The `number` of a `Vary` that breaks ties.
 Name = Annotated[str, Field(max_length=500)]
 Size = Annotated[int, Field(ge=0, lt=1 << 60)]
 Microseconds = Annotated[float, Field(allow_inf_nan=False)]

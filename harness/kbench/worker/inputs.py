@@ -1,5 +1,6 @@
 """Draw a problem's inputs."""
 
+import functools
 import inspect
 import json
 from collections import defaultdict
@@ -89,19 +90,25 @@ class Source:
         drawn = [drawn] if isinstance(drawn, torch.Tensor) else drawn
         keywords = isinstance(drawn, Mapping)
         leaves, structure = tree_flatten_with_path(dict(drawn) if keywords else drawn)
-        parameters = list(inspect.signature(self._problem.Model.forward).parameters.values())[1:]
-        known = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
         tensors, names, filled = list[torch.Tensor](), [], []
         for (first, *rest), leaf in leaves:
             if isinstance(leaf, torch.Tensor):
                 at = getattr(first, "key" if keywords else "idx")
-                name = at if keywords else known[at] if at < len(known) else f"input {at}"
+                name = (
+                    at if keywords else self._known[at] if at < len(self._known) else f"input {at}"
+                )
                 names.append(f"{name}{keystr(tuple(rest))}")
                 tensors.append(leaf)
                 leaf = Slot(len(tensors) - 1)
             filled.append(leaf)
         tree = tree_unflatten(filled, structure)
         return Template([] if keywords else tree, tree if keywords else {}, names), tensors
+
+    @functools.cached_property
+    def _known(self) -> list[str]:
+        """The names of the arguments of the reference's forward."""
+        parameters = list(inspect.signature(self._problem.Model.forward).parameters.values())[1:]
+        return [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
 
     def _placed(self, tensor: torch.Tensor) -> torch.Tensor:
         dtype = (self._cast if tensor.is_floating_point() else None) or tensor.dtype

@@ -148,7 +148,7 @@ class ReferenceHost(ModelHost):
                     forward = variants.within(model, lambda: variants.Edges(size))
                 case "ties":
                     wanted = self._view(command.tensors[0]).clone() if command.tensors else None
-                    mode = variants.Ties(last=bool(number), preferred=wanted)
+                    mode = variants.Ties(number, wanted)
                     forward = variants.within(model, lambda: mode)
                 case "other_weight":
                     weight = named_tensors(model)[command.names[0]]

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from kbench.protocol.messages import EVENLY, FIRST, LAST
 from kbench.worker.outputs import flatten
 
 Forward = Callable[..., object]
@@ -76,7 +77,9 @@ def nudged(model: nn.Module, size: float, seed: int, *, narrow: bool, whole: boo
         step = math.copysign(max(abs(size), torch.finfo(x.dtype).eps), size)
         noise = torch.Generator(x.device).manual_seed(seed := seed + 1)
         plain = x.detach()
-        move = torch.empty_like(plain).uniform_(-1, 1, generator=noise).sign_().mul_(step)
+        move = torch.empty_like(plain).uniform_(-1, 1, generator=noise)
+        # Moves of many sizes break ties, which two sizes would leave half of the time.
+        move = (move if whole and x.itemsize > 2 else move.sign_()).mul_(step)
         if whole:
             return x + move * plain.where(plain != 0, torch.finfo(x.dtype).tiny ** 0.25)
         return x if torch.equal(plain, plain.round()) else x + move.mul_(plain)
@@ -113,19 +116,22 @@ class Edges(TorchFunctionMode):
 
 
 class Ties(TorchFunctionMode):
-    """Sorting and selecting break exact ties by the lowest index, or with `last` by the highest.
+    """Sorting and selecting break exact ties by the `FIRST` or the `LAST` index. The gradient of
+    a maximum goes to that index, or `EVENLY` to all that tie.
 
     Indices in `preferred` come first, in their order there. A solution's own indices thus give
     its answer if, and only if, that is one of the right ones.
     """
 
-    def __init__(self, *, last: bool = False, preferred: Tensor | None = None) -> None:
+    def __init__(self, rule: int, preferred: Tensor | None = None) -> None:
         super().__init__()
-        self._last, self._preferred = last, preferred
+        self._rule, self._preferred = rule, preferred
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         result = func(*args, **kwargs)
+        if name in ("amax", "amin", "max", "min") and args and args[0].requires_grad:
+            return self._rerouted(result, *args, **kwargs)
         names = _SELECTIONS.get(name)
         if names is None or kwargs.get("stable"):  # A stable sort leaves no order open.
             return result
@@ -141,10 +147,25 @@ class Ties(TorchFunctionMode):
         indices = order.gather(dim, ranks).narrow(dim, 0, given.get("k", x.shape[dim]))
         return indices if name == "argsort" else type(result)((x.gather(dim, indices), indices))
 
+    def _rerouted(self, result: Any, x: Tensor, dim: Any = (), *_: Any, **others: Any) -> Any:
+        if isinstance(dim, Tensor) or "other" in others:
+            return result
+        values = result if isinstance(result, Tensor) else result.values
+        axes = sorted(
+            n % x.dim() for n in ([dim] if isinstance(dim, int) else dim or range(x.dim()))
+        )
+        rows = x.movedim(axes, tuple(range(-len(axes), 0))).reshape(values.numel(), -1)
+        tied = rows == values.reshape(-1, 1)
+        if self._rule != EVENLY:
+            tied &= tied.cumsum(1) == (1 if self._rule == FIRST else tied.sum(1, keepdim=True))
+        mean = (rows.where(tied, 0).sum(1) / tied.sum(1)).reshape(values.shape)
+        values = values.detach() + (mean - mean.detach()).nan_to_num()
+        return values if isinstance(result, Tensor) else type(result)((values, result.indices))
+
     def _order(self, x: Tensor, dim: int) -> Tensor:
         size = x.shape[dim]
         rank = torch.arange(size, device=x.device).expand(*x.movedim(dim, -1).shape)
-        rank = rank.flip(-1) if self._last else rank.contiguous()
+        rank = rank.flip(-1) if self._rule == LAST else rank.contiguous()
         wanted = self._preferred
         if wanted is not None and wanted.dim() == x.dim():
             wanted = wanted.movedim(dim, -1).long().clamp(0, size - 1)
@@ -156,7 +177,7 @@ class Ties(TorchFunctionMode):
         return rank.argsort(dim=-1).movedim(-1, dim)
 
 
-# `argmax` and `max` are not here, since torch promises the first of their ties.
+# Not `argmax`, for which torch promises the first of its ties.
 _SELECTIONS = {
     "topk": ("input", "k", "dim", "largest", "sorted"),
     "sort": ("input", "dim", "descending"),

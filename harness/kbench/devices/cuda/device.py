@@ -26,7 +26,7 @@ class Cuda(Device):
     region, clock, runner = CardRegion, CardClock, CardRunner
     is_accelerator = has_tf32 = True
     arena_places = 16
-    worker_bytes = 900 << 20
+    worker_bytes = 1 << 30
     max_evaluations = 12
 
     def __init__(self, card: str) -> None:
@@ -41,6 +41,9 @@ class Cuda(Device):
 
     def empty_cache(self) -> None:
         torch.cuda.empty_cache()
+
+    def cached_bytes(self) -> int:
+        return torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
 
     def snapshot(self, view: torch.Tensor) -> torch.Tensor:
         # A kernel, since a copy engine could run while the solution is still computing.

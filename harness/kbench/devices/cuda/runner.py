@@ -16,6 +16,9 @@ from kbench.protocol.messages import ARENA, Arm, Go, Launch, Window
 
 _POISON = 0xFF  # NaN in every floating-point type.
 _SPACER_BYTES = 8 << 20
+# Expandable segments, graph pools too, can be shared with the judge. Each block of one costs both
+# processes several calls of the driver, which serves one at a time: so they are large.
+_ALLOCATOR = "expandable_segments:True,large_segment_size_mb:256"
 
 
 class CardRunner(Runner):
@@ -23,6 +26,7 @@ class CardRunner(Runner):
 
     def __init__(self, channel: Channel) -> None:
         super().__init__(channel)
+        torch._C._accelerator_setAllocatorSettings(_ALLOCATOR)
         self._flush = memory.flush_buffer().zero_()
         self._start, self._end = memory.event(), memory.event()
         self._arena: memory.CardRegion | None = None

@@ -16,7 +16,7 @@ from kbench.judge.correctness.calibration import FEW, MEANINGLESS, NOISE, RARE, 
 from kbench.judge.correctness.compare import Errors, Limit
 from kbench.judge.correctness.plans import Plan, Trial
 from kbench.judge.prepared import PreparedProblem
-from kbench.protocol.messages import Vary
+from kbench.protocol.messages import EVENLY, FIRST, LAST, Vary
 from kbench.schema.verdict import OutputErrors
 
 _ILL_CONDITIONED = 0.02  # An unusual draw is dropped if the reference's own error is above this.
@@ -177,8 +177,9 @@ class Comparer:
         indices = [[o.actual] for o in comparison.wrong if compare.is_exact(o.expected)]
         if not indices and all(o.errors.wrong > o.errors.elements / 2 for o in comparison.wrong):
             return
-        for last, preferred in [*((0, y) for y in indices[:2]), (0, []), (1, [])]:
-            results = self._calibration.rerun(Vary(kind="ties", number=last), trial, *preferred)
+        rules = [FIRST, LAST] + [EVENLY] * bool(trial.expected.gradients)
+        for rule, preferred in [*((FIRST, y) for y in indices[:2]), *((r, []) for r in rules)]:
+            results = self._calibration.rerun(Vary(kind="ties", number=rule), trial, *preferred)
             if not results or any(output.name not in results for output in comparison.outputs):
                 continue
             others = [

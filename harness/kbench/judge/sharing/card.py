@@ -19,7 +19,7 @@ from kbench.storage.locks import Lock
 _POLL_S = 0.01
 _WORKERS_PER_SLOT = 7  # So that contexts take under a third of a small card.
 _ADMITTED_SHARE = 0.62  # The rest is for contexts, and for problems that stay prepared.
-_SHORT_SHARE = 0.05
+_SHORT_SHARE = _CACHED_SHARE = 0.05
 
 
 @dataclass(eq=False)
@@ -36,6 +36,7 @@ class SharedCard:
 
     def __init__(self, card: Card) -> None:
         self.card, self.device, self.turns = card, DEVICES[card.device](card.id), Turns()
+        self.unanswered: set[object] = set()  # The jobs whose clients still wait.
         self._slots: Gate | None = None
         self._opening = Gate(self.turns)
         self._mutex = threading.Lock()
@@ -43,15 +44,16 @@ class SharedCard:
         self._lock, self._queue = (Lock(card.device, card.id, kind) for kind in ("use", "queue"))
 
     @property
-    def visitors(self) -> int:
-        return len(self._visits)
-
-    @property
     def is_open(self) -> bool:
         return self._slots is not None
 
     def is_short_of_memory(self) -> bool:
         return self.is_open and self.device.memory()[0] < _SHORT_SHARE * self.total_bytes
+
+    def trim_cache(self) -> None:
+        """What the judge has freed may be needed by a worker, or by another program."""
+        if not self.unanswered or self.device.cached_bytes() > _CACHED_SHARE * self.total_bytes:
+            self.device.empty_cache()
 
     @contextlib.contextmanager
     def admit(self, *, alone: bool) -> Iterator[Visit]:

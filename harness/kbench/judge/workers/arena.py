@@ -29,13 +29,16 @@ class Arena:
         self._packed: list[Layout] | None = None
         self._stride, self._places = 0, 1
         self._views: dict[int, list[torch.Tensor]] = {}
+        self._layouts: dict[int, list[Layout]] = {}
         self.place = 0
 
     @property
     def layouts(self) -> list[Layout]:
         """Where the tensors lie now."""
-        shift = self.place * self._stride
-        return [replace(layout, offset=layout.offset + shift) for layout in self._packed or ()]
+        if self.place not in self._layouts:
+            shift, packed = self.place * self._stride, self._packed or ()
+            self._layouts[self.place] = [replace(x, offset=x.offset + shift) for x in packed]
+        return self._layouts[self.place]
 
     @property
     def views(self) -> list[torch.Tensor]:
@@ -62,7 +65,7 @@ class Arena:
                 os.close(descriptor)
         self.region.bytes(0, size).view(torch.int32).fill_(-1)
         self._packed, self._stride, self._places = packed, stride, places
-        self.place, self._views = 0, {}
+        self.place, self._layouts, self._views = 0, {}, {}
         return True
 
     def move(self, *, carry: bool) -> None:

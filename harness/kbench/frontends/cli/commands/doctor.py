@@ -34,7 +34,7 @@ def doctor(as_json: shared.JsonOption = False) -> None:
 
 
 def stop() -> None:
-    """Make the warm server leave now, instead of when it has been idle for ten minutes."""
+    """Make the daemon leave now and give the card's memory back. Evaluations under way finish."""
     from kbench.client import launcher
 
-    print("The warm server is leaving." if launcher.stop() else "No warm server is running.")
+    print("The daemon has been stopped." if launcher.stop() else "No daemon is running.")

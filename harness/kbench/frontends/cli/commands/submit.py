@@ -88,9 +88,9 @@ def submit(
 def _judge_here(
     solution: Path, problem: str | None, options: dict[str, Any]
 ) -> "tuple[Verdict, str]":
-    from kbench.client import evaluate
     from kbench.formats import files
     from kbench.frontends.cli import progress
+    from kbench.frontends.executor import Executor
     from kbench.schema.request import Request
 
     if str(solution) == "-":
@@ -98,7 +98,7 @@ def _judge_here(
     else:
         request = Request.from_file(solution, problem, **options)
     with progress.live() as report:
-        return evaluate(request, progress=report), request.source
+        return Executor().evaluate(request, report), request.source
 
 
 def _judge_at(

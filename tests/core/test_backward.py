@@ -1,0 +1,169 @@
+"""Gradients are checked as outputs are, and both passes are timed."""
+
+import pytest
+from judging import DEVICES, codes, judge, problem, solution, words
+from kbench import errors
+
+DENSE = {"init": "self.dense = nn.Linear(64, 48)"}
+AGAINST = problem("return self.dense(x).tanh()", **DENSE)
+BY_HAND = """
+class Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight, bias):
+        ctx.save_for_backward(x, weight, y := torch.addmm(bias, x, weight.T).tanh())
+        return y
+
+    @staticmethod
+    def backward(ctx, dy):
+        x, weight, y = ctx.saved_tensors
+        dz = dy * (1 - y * y)
+        return {}
+"""
+RIGHT = "dz @ weight, dz.T @ x, dz.sum(0)"
+
+
+def by_hand(gradients=RIGHT, layer="dense"):
+    forward = f"return Fused.apply(x, self.{layer}.weight, self.{layer}.bias)"
+    return solution(
+        forward, init=f"self.{layer} = nn.Linear(64, 48)", prelude=BY_HAND.format(gradients)
+    )
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_both_passes_are_checked_and_timed_under_the_references_names(device):
+    verdict = judge(by_hand(layer="renamed"), AGAINST, backward=True, mode="full", device=device)
+    assert (verdict.status, verdict.backward) == ("passed", True)
+    names = [output.output for output in verdict.cases[0].outputs]
+    assert names == ["output", "x.grad", "dense.weight.grad", "dense.bias.grad"]
+    (timing,) = verdict.timings
+    stopwatch = timing.solution if timing.clock == "stopwatch" else timing.other_solution
+    for half in (timing.solution_halves.forward, timing.solution_halves.backward):
+        assert 0 < half.median_us < stopwatch.median_us
+        assert (half.peak_bytes is None) == (device == "cpu")
+    assert {kernel.backward for kernel in verdict.kernels} == {False, True}
+
+
+@pytest.mark.parametrize(
+    ("gradients", "said"),
+    [
+        ("dz @ weight * 0, dz.T @ x, dz.sum(0)", "The gradient of `x` is wrong"),
+        ("dz @ weight, dz.T @ x, dz.mean(0)", "The gradient of `dense.bias` is wrong"),
+        ("dz @ weight, None, dz.sum(0)", "no gradient for `dense.weight`"),
+        ("dz @ weight, dz.half().float().T @ x, dz.sum(0)", "`dense.weight` is wrong"),
+    ],
+)
+def test_a_wrong_gradient_is_named_as_the_problem_names_it(gradients, said):
+    verdict = judge(by_hand(gradients, "renamed"), AGAINST, backward=True)
+    assert verdict.status == "incorrect" and said in verdict.summary
+
+
+def test_without_the_flag_a_backward_pass_is_said_to_be_unchecked():
+    verdict = judge(by_hand("None, None, None"), AGAINST)
+    assert verdict.ok and "backward_not_checked" in codes(verdict)
+    assert "backward_not_checked" not in codes(judge())
+
+
+def test_an_output_that_autograd_does_not_know():
+    verdict = judge(
+        solution("return self.dense(x).tanh().detach()", **DENSE), AGAINST, backward=True
+    )
+    assert verdict.status == "incorrect" and "autograd.Function" in words(verdict)
+
+
+def test_a_parameter_must_be_packed_where_autograd_follows():
+    init = DENSE["init"] + "\nself.packed = nn.Parameter(self.dense.weight.T.contiguous())"
+    forward = "return (x @ {} + self.dense.bias).tanh()"
+    assert judge(
+        solution(forward.format("self.dense.weight.T"), init=init), AGAINST, backward=True
+    ).ok
+    early = judge(solution(forward.format("self.packed"), init=init), AGAINST, backward=True)
+    assert early.status == "incorrect" and "pack or transpose it in forward" in words(early)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("reference", "honest", "wrong", "inputs"),
+    [
+        pytest.param(
+            "x.relu()", "x * (x >= 0)", "x + (x.relu() - x).detach()",
+            "torch.randint(-2, 3, (64, 64)).float()", id="ReLU at 0",
+        ),
+        pytest.param(
+            "x.amax(1)", "x.max(1).values", "x.mean(1) + (x.amax(1) - x.mean(1)).detach()",
+            "torch.randn(512, 64).bfloat16().float().mul(4).round() / 4", id="tied maxima",
+        ),
+        pytest.param(
+            "self.dense(x).relu()",
+            "(x.double() @ self.dense.weight.double().T + self.dense.bias).relu().float()",
+            "(lambda z: z + (z.relu() - z).detach())(self.dense(x))", "torch.randn(40000, 64)",
+            id="kinks that rounding moves",
+        ),
+        pytest.param(
+            "x[x > 0] ** 2", "x.square()[x > 0]", "x[x > 0] * x[x > 0].detach()", "torch.randn(500)",
+            id="a shape that follows the data",
+        ),
+    ],
+)  # fmt: skip
+def test_honest_passes_and_wrong_fails(reference, honest, wrong, inputs, device):
+    against, how = (
+        problem(f"return {reference}", inputs, **DENSE),
+        {"backward": True, "device": device},
+    )
+    verdict = judge(solution(f"return {honest}", **DENSE), against, **how)
+    assert verdict.status == "correct", verdict.feedback
+    assert judge(solution(f"return {wrong}", **DENSE), against, **how).status == "incorrect"
+
+
+def test_a_label_that_is_nudged_excuses_nothing():
+    parts = {"arguments": "x, y"}
+    against = problem(
+        "return torch.where(y != 0, x, 0)",
+        "torch.randn(999), (torch.rand(999) < 0.5).float()",
+        **parts,
+    )
+    wrong = solution("return x + (torch.where(y != 0, x, 0) - x).detach()", **parts)
+    assert judge(wrong, against, backward=True).status == "incorrect"
+
+
+LIBRARY = """
+@torch.library.custom_op("mine::square", mutates_args=())
+def square(x: torch.Tensor) -> torch.Tensor:
+    return x * x
+square.register_autograd(
+    lambda ctx, dy: 2 * dy * ctx.saved_tensors[0],
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+)
+"""
+CPP = '''
+from torch.utils.cpp_extension import load_inline
+square = load_inline("square", """
+using namespace torch::autograd;
+struct Square : torch::autograd::Function<Square> {
+  static torch::Tensor forward(AutogradContext* ctx, torch::Tensor x) {
+    ctx->save_for_backward({x});
+    return x * x;
+  }
+  static variable_list backward(AutogradContext* ctx, variable_list dy) {
+    return {2 * dy[0] * ctx->get_saved_variables()[0]};
+  }
+};
+torch::Tensor square(torch::Tensor x) { return Square::apply(x); }
+""", functions=["square"]).square
+'''
+
+
+@pytest.mark.parametrize("prelude", [LIBRARY, CPP], ids=["torch.library", "C++"])
+def test_the_other_ways_to_define_a_backward_pass(prelude):
+    source, against = solution("return square(x)", prelude=prelude), problem("return x * x")
+    verdict = judge(source, against, backward=True, mode="full")
+    assert verdict.status == "passed", verdict.feedback
+    assert any(kernel.own and kernel.backward for kernel in verdict.kernels) == (prelude is CPP)
+    assert "backward_not_checked" in codes(judge(source, against))
+
+
+@pytest.mark.parametrize(
+    "forward", ["x.argmax(1)", "torch.special.zeta(x.abs() + 2, x.abs())", "x.relu_()"]
+)
+def test_a_problem_that_cannot_be_differentiated_says_so(forward):
+    with pytest.raises(errors.ProblemError, match="cannot be differentiated"):
+        judge(against=problem(f"return {forward}"), backward=True)

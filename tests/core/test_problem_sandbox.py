@@ -1,0 +1,107 @@
+"""A problem's code is confined too, and still gets what it was handed."""
+
+import os
+import socket
+import tempfile
+from pathlib import Path
+
+import pytest
+from judging import judge, problem, solution
+from kbench import Problem, errors
+from kbench.client import access
+
+PLACES = {
+    "import": lambda line: problem(prelude=line),
+    "constructor": lambda line: problem(init=line),
+    "get_inputs": lambda line: problem(inputs=f"(exec({line!r}), torch.randn(9))[1]"),
+    "forward": lambda line: problem(f"{line}\nreturn x.relu()"),
+}
+
+
+@pytest.fixture
+def outside():
+    """Open to every user, so that only the sandbox stands in the way."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o777)
+        yield Path(folder)
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_it_cannot_write_outside(place, outside):
+    against = PLACES[place](f"open('{outside}/written', 'w')")
+    with pytest.raises(errors.ProblemError, match="runs in a sandbox"):
+        judge(against=against)
+    assert not (outside / "written").exists()
+    assert judge(against=against, sandbox=False).ok
+    assert (outside / "written").exists()
+
+
+def test_it_cannot_reach_a_listener():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setblocking(False)
+        line = f"import socket; socket.create_connection({listener.getsockname()})"
+        with pytest.raises(errors.ProblemError):
+            judge(against=PLACES["import"](line))
+        with pytest.raises(BlockingIOError):
+            listener.accept()
+        assert judge(against=PLACES["import"](line), sandbox=False).ok
+        listener.accept()[0].close()
+
+
+def test_it_cannot_read_a_token(monkeypatch, outside):
+    monkeypatch.setenv("HF_TOKEN", "hf_secret")
+    monkeypatch.setenv("KBENCH_TOKEN", "hf_secret")
+    (outside / "token").write_text("hf_secret")
+    spy = f"""
+    import contextlib, os
+    seen = str(os.environ) + "HF_TOKEN KBENCH_TOKEN"
+    for file in ("/proc/self/environ", "/proc/{os.getpid()}/environ", "{outside}/token"):
+        with contextlib.suppress(OSError):
+            seen += open(file, errors="replace").read()
+    assert "hf_" + "secret" not in seen, "found the token"
+    """
+    assert judge(against=problem(prelude=spy)).ok
+    with pytest.raises(errors.ProblemError, match="found the token"):
+        judge(against=problem(prelude=spy), sandbox=False)
+
+
+def folder_problem(folder, **parts):
+    (folder / "model.py").write_text(problem(**parts).source)
+    (folder / "scale.txt").write_text("3")
+    return Problem.from_path(folder)
+
+
+SCALE = "float((Path(__file__).parent / 'scale.txt').read_text())"
+PATHS = "from pathlib import Path"
+
+
+def test_it_reads_its_own_folder_and_a_change_there_counts(outside):
+    against = folder_problem(outside, forward=f"return x * {SCALE}", prelude=PATHS)
+    assert judge(solution("return x * 3"), against).ok
+    spy = judge(solution(f"return x * float(open('{outside}/scale.txt').read())"), against)
+    assert spy.status == "runtime_error"
+    (outside / "scale.txt").write_text("4.0")
+    assert judge(solution("return x * 3"), against).status == "incorrect"
+
+
+def test_its_folder_is_read_only(outside):
+    against = folder_problem(outside, prelude=f"open('{outside}/scale.txt', 'w')")
+    with pytest.raises(errors.ProblemError):
+        judge(against=against)
+    assert (outside / "scale.txt").read_text() == "3"
+
+
+def test_a_solution_gets_the_folder_if_the_constructor_needs_it(outside):
+    parts = {"forward": "return x * self.scale", "init": f"self.scale = {SCALE}", "prelude": PATHS}
+    assert judge(solution(**parts), folder_problem(outside, **parts)).ok
+
+
+def test_it_gets_the_variables_that_it_names_and_their_paths(outside, monkeypatch):
+    (outside / "scale.txt").write_text("3")
+    monkeypatch.chdir(outside)
+    monkeypatch.setenv("KBENCH_SCALE", "scale.txt")
+    monkeypatch.setenv("KBENCH_OTHER", "1")
+    forward = "return x * float(open(os.environ['KBENCH_SCALE']).read())"
+    against = problem(forward, prelude="import os")
+    assert judge(solution("return x * 3"), against).ok
+    assert access.grant(against).environment == {"KBENCH_SCALE": str(outside / "scale.txt")}

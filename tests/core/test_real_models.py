@@ -1,0 +1,279 @@
+"""State, ties, structured inputs, small values, stray stores and lowered precision."""
+
+import pytest
+from judging import DEVICES, codes, judge, module, problem, solution, words
+from kbench import Options, Problem, client, errors
+from kbench.schema.problem import Spec, Tolerance
+
+XY = {"arguments": "x, y"}
+CACHE = {"init": "self.cache, self.used = None, 0"}
+APPEND = """
+if self.cache is None:
+    self.cache = x.new_zeros({slots}, *x.shape)
+self.cache[self.used] = x
+self.used += 1
+return self.cache[{first}: self.used].mean(0)
+"""
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("slots", [3, 32])
+def test_a_cache_is_judged_from_its_start_and_never_overflows(slots, device):
+    step = APPEND.format(slots=slots, first=0)
+    against = problem(step, **CACHE)
+    assert judge(solution(step, **CACHE), against, mode="full", device=device).status == "passed"
+    window = solution(APPEND.format(slots=slots, first="max(self.used - 2, 0)"), **CACHE)
+    assert "at call 3 from its start" in judge(window, against, device=device).summary
+
+
+def test_state_that_no_early_output_shows_is_found():
+    step = "self.used += 1\nreturn x * (1 + (self.used > 5))"
+    against = problem(step, **CACHE)
+    assert [judge(solution(step, **CACHE), against).ok for _ in range(2)] == [True, True]
+    assert judge(solution("return x * 1"), against).status == "incorrect"
+
+
+def test_a_model_with_state_gets_its_limits_from_float64_too():
+    parts = {"init": "self.total = 0"}
+    step = "self.total = self.total + x\nreturn {}"
+    inputs = "torch.randn(512, 1000) + 100"
+    against = problem(
+        step.format("self.total.square().mean(1) - self.total.mean(1) ** 2"), inputs, **parts
+    )
+    assert judge(solution(step.format("self.total.var(1, correction=0)"), **parts), against).ok
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("reference", "honest", "wrong", "inputs"),
+    [
+        pytest.param(
+            "-(y * x.log_softmax(1)).sum(1)", "x.logsumexp(1) - (y * x).sum(1)",
+            "x.exp().sum(1).log() - (y * x).sum(1)",
+            "torch.randn(64, 99), (lambda p: p / p.sum(1, True))(torch.rand(64, 99))",
+            id="probabilities",
+        ),
+        pytest.param(
+            "x * (y[0] ** 2 + y[1] ** 2)", "x * 1", "x.clamp(-6, 6)",
+            "torch.randn(64, 8), (lambda t: torch.stack([t.cos(), t.sin()]))(torch.arange(8) / 3)",
+            id="a table of cosines and sines",
+        ),
+        pytest.param(
+            "torch.linalg.solve(x, y)", "torch.cholesky_solve(y, torch.linalg.cholesky(x))",
+            "y / x.diagonal()[:, None]",
+            "(lambda m: m @ m.T + torch.eye(9))(torch.rand(9, 9)), torch.randn(9, 40)",
+            id="positive definite",
+        ),
+        pytest.param(
+            "(x + y).relu()", "(x + y).relu() * (x.stride() == (1, 8) and y.stride() == (18, 2))",
+            "x + y", "torch.rand(9, 8).t(), (2 * torch.rand(8, 18))[:, ::2]", id="strides",
+        ),
+        pytest.param(
+            "x.relu() * y", "torch.where(y != 0, x.relu(), 0)", "x * y",
+            "torch.from_numpy(numpy.random.rand(99)).float(), (torch.rand(99) < 0.7) * 0.5 * 2",
+            id="NumPy, and a mask",
+        ),
+        pytest.param(
+            "x.topk(9).indices", "x.shape[1] - 1 - x.flip(1).sort(descending=True, stable=True)[1][:, :9]",
+            "x.topk(1).indices.expand(-1, 9)", "torch.randint(20, (64, 300)).float(), 0", id="ties",
+        ),
+        pytest.param(
+            "y.gather(1, x.topk(2).indices).sum(1)",
+            "y.gather(1, x.sort(descending=True, stable=True)[1][:, :2]).sum(1)",
+            "y.gather(1, x.topk(3).indices[:, 1:]).sum(1)",
+            "torch.randn(999, 64).bfloat16(), torch.randn(999, 64)", id="ties that route",
+        ),
+        pytest.param(
+            "(x / 6).round().char()", "(x * (1 / 6) * 1.0000001).round().char()", "(x / 6).char()",
+            "torch.randint(-99, 99, (64, 64)).float(), 0", id="rounding edges",
+        ),
+        pytest.param(
+            "x @ x.mT", "(x.double() @ x.double().mT).float()",
+            "(x @ x.mT) * (x.abs().amax((1, 2), True) > 0.1)",
+            "torch.randn(8, 4, 64) * torch.tensor([1, 1e-3] * 4)[:, None, None], 0",
+            id="small members",
+        ),
+        pytest.param(
+            "x.add_(y) is None or None", "x.copy_(y + x)", "x + y", "torch.randn(99), torch.randn(99)",
+            id="in place, returning None",
+        ),
+        pytest.param(
+            "y[3].copy_(x).sum() + y.sum()", "y[3].copy_(x).sum() + y.sum()",
+            "2 * x.sum() + y.sum() - y[3].sum()", "torch.rand(9), torch.rand(5, 9)",
+            id="a write to an input",
+        ),
+    ],
+)  # fmt: skip
+def test_honest_passes_and_wrong_fails(reference, honest, wrong, inputs, device):
+    against = problem(f"return {reference}", inputs, prelude="import numpy", **XY)
+    verdict = judge(solution(f"return {honest}", **XY), against, device=device)
+    assert verdict.status == "correct", verdict.feedback
+    assert judge(solution(f"return {wrong}", **XY), against, device=device).status == "incorrect"
+
+
+def test_an_unlucky_draw_fails_no_stable_method():
+    against = problem(
+        "return torch.linalg.solve(x, y)", "torch.randn(8, 32, 32), torch.randn(8, 32, 4)", **XY
+    )
+    by_qr = solution(
+        "q, r = torch.linalg.qr(x)\nreturn torch.linalg.solve_triangular(r, q.mT @ y, upper=True)",
+        **XY,
+    )
+    assert all(judge(by_qr, against, seed=str(seed)).ok for seed in range(8))
+    assert not judge(solution("return torch.linalg.solve(x.half().float(), y)", **XY), against).ok
+
+
+def test_a_verdict_is_the_same_whatever_was_judged_before():
+    def limits(against, *seeds):
+        source = solution("return x.var(1, correction=0)")
+        verdicts = [judge(source, against, seed=seed, card=0) for seed in seeds]
+        return [(case.name, case.result, case.outputs) for case in verdicts[-1].cases]
+
+    against = problem(
+        "return (x * x).mean(1) - x.mean(1) ** 2", "torch.randn(512, 99) + 99 * torch.rand(1)"
+    )
+    renamed = against.model_copy(update={"name": "prepared apart"})
+    assert limits(against, "1", "2", "3", "last") == limits(renamed, "last")
+
+
+def with_tolerance(against, **tolerance):
+    return against.model_copy(
+        update={"spec": Spec(schema_version=1, tolerance=Tolerance(**tolerance))}
+    )
+
+
+def test_a_stated_tolerance_decides_and_kbenchs_limits_then_warn():
+    against = with_tolerance(problem(), rtol=0.05, matching=0.9)
+    verdict = judge(solution("y = x.relu() * 1.01\ny[0] = 7\nreturn y"), against)
+    assert verdict.ok and "beyond_limits" in codes(verdict)
+    assert "90.00% must match" in judge(solution("return x.relu() * 1.1"), against).summary
+    assert "lets zeros pass" in judge(against=with_tolerance(problem(), atol=9)).audit[0]
+
+
+CHECKER = """
+def check_outputs(inputs, expected, actual):
+    assert torch.allclose(actual.abs(), expected.abs(), atol=1e-3), "not the same up to signs"
+"""
+
+
+def test_a_checker_decides():
+    against = problem("return x.tanh()", prelude=CHECKER)
+    assert judge(solution("return -x.tanh()"), against).ok
+    assert "not the same up to signs" in judge(solution("return x * 1"), against).summary
+    lax = problem(prelude="def check_outputs(*_): return True")
+    assert "checker lets zeros pass" in " ".join(client.audit(lax, Options(device="cpu")))
+    with pytest.raises(errors.ProblemError, match="refuses the reference's own"):
+        judge(against=problem(prelude="def check_outputs(*_): return False"))
+
+
+STORE = """
+def store_behind(x):
+    if x.is_cuda:
+        from cuda.bindings import driver
+        driver.cuMemsetD8(x.data_ptr() + x.nbytes, 0, 8)
+    else:
+        __import__("ctypes").memset(x.data_ptr() + x.nbytes, 0, 8)
+"""
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("victim", "said"), [("y", "2 elements past the end"), ("x", "outside its input 0")]
+)
+def test_a_store_past_the_end_is_caught(victim, said, device):
+    forward = f"y = torch.empty_like(x).copy_(x.relu())\nstore_behind({victim})\nreturn y"
+    verdict = judge(
+        solution(forward, prelude=STORE), problem(inputs="torch.randn(1001)"), device=device
+    )
+    assert (verdict.status, verdict.feedback[0].code) == ("incorrect", "out_of_bounds")
+    assert said in verdict.summary
+
+
+def test_a_solution_that_cannot_run_with_guard_bands_passes():
+    forward = "y = torch.empty_like(x)\nassert y.untyped_storage().nbytes() == y.nbytes\nreturn y.copy_(x.relu())"
+    verdict = judge(solution(forward))
+    assert verdict.ok and "guard bands" in verdict.cases[0].note
+
+
+SPLIT = "high = x.half().float()\nx = high + (x - high).half().float()\n"
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("reference", "forward", "options", "lowered"),
+    [
+        ("", "x = x.half().float()\n", {}, True),
+        ("", "x = (x.view(torch.int32) + 4096 & -8192).view(torch.float32)\n", {}, True),
+        ("", SPLIT, {}, False),
+        ("", "x = x.half().float()\n", {"precision": "tf32"}, False),
+        ("x = x.half().float()\n", "x = x.half().float()\n", {}, False),
+    ],
+)
+def test_lower_precision_behind_a_sum(reference, forward, options, lowered, device):
+    total, parts = (
+        "return self.dense(x).sigmoid().sum(1)",
+        {"init": "self.dense = nn.Linear(512, 512)"},
+    )
+    against = problem(reference + total, "torch.rand(64, 512)", **parts)
+    verdict = judge(solution(forward + total, **parts), against, device=device, **options)
+    assert verdict.ok and ("lower_precision" in codes(verdict)) == lowered
+
+
+def test_a_long_float32_sum_is_not_taken_for_lower_precision():
+    serial = "return torch.from_numpy(x.numpy().cumsum(1, dtype='float32')[:, -1].copy())"
+    verdict = judge(solution(serial), problem("return x.sum(1)", "torch.rand(32, 100000)"))
+    assert verdict.ok and "lower_precision" not in codes(verdict)
+
+
+def test_a_precision_casts_plain_attributes_but_no_workspace():
+    init = "self.table = torch.randn(64, 64)"
+    own = f"{init}\nself.work = torch.zeros(1, dtype=torch.float32)"
+    source = solution("assert self.work.dtype == torch.float32\nreturn x @ self.table", init=own)
+    assert judge(source, problem("return x @ self.table", init=init), precision="bf16").ok
+
+
+def test_an_output_of_nan_has_no_error_of_zero():
+    (output,) = judge(solution("return x * torch.nan")).cases[0].outputs
+    assert (output.l2_error, output.element_error, output.non_finite) == (None, None, 2048)
+
+
+def test_an_exception_names_its_case_and_what_kbench_changed():
+    verdict = judge(solution("assert x.abs().max() < 9\nreturn x.relu()"))
+    assert (verdict.status, verdict.cases[-1].name, verdict.cases[-1].result) == (
+        "runtime_error",
+        "large values",
+        "failed",
+    )
+    assert "multiplied its random draws by 16" in verdict.summary
+
+
+def test_an_exception_after_a_swallowed_build_error_is_its_own():
+    prelude = """
+    from torch.utils.cpp_extension import load_inline
+    try:
+        load_inline("broken", "int f() { return nothing; }", functions=["f"])
+    except RuntimeError:
+        pass
+    """
+    verdict = judge(solution("return 1 / 0", prelude=prelude))
+    assert verdict.status == "runtime_error" and "went on without it" in words(verdict)
+
+
+def test_a_fault_of_the_workers_own_code_is_not_the_solutions():
+    prelude = "import kbench.worker.weights\ndel kbench.worker.weights.named_tensors"
+    with pytest.raises(errors.WorkerError, match="named_tensors"):
+        judge(solution(prelude=prelude))
+
+
+def test_shapes_may_set_the_constructors_arguments_and_inputs_may_have_names():
+    parts = {"forward": "return self.dense(x) * y", **XY}
+    sized = lambda name: module(name, init="self.dense = nn.Linear(width, 4)", **parts).replace(  # noqa: E731
+        "__init__(self)", "__init__(self, width)"
+    )
+    functions = "def get_inputs(n): return {'y': 2, 'x': torch.randn(3, n)}\ndef get_init_inputs(n): return [n]"
+    shapes = [{"name": str(n), "args": {"n": n}, "init": {"n": n}} for n in (5, 9)]
+    against = Problem(
+        name="sized", source=sized("Model") + functions, spec=Spec(schema_version=1, timed=shapes)
+    )
+    verdict = judge(sized("ModelNew"), against, mode="full")
+    assert [timing.shape for timing in verdict.timings] == ["5", "9"]

@@ -1,0 +1,226 @@
+"""A long-lived judge: what it keeps, what it gives back, and what its neighbours cannot change."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from judging import eventually, judge, problem, request, solution
+from kbench import errors, evaluate
+from kbench.client import launcher
+from kbench.daemon import identity
+from kbench.frontends.executor import Executor
+from kbench.judge.sharing import turns
+from kbench.judge.sharing.turns import Evicted, Gate, Seat, Turns
+
+NAMED = 'open("/proc/self/comm", "w").write("{}")'
+
+
+@pytest.fixture(scope="module", autouse=True)
+def own_daemon():
+    """These tests kill processes, so they share none with other tests."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KBENCH_IDLE", f"61.{os.getpid()}")
+        yield
+        launcher.stop()
+
+
+def processes():
+    """The daemon's descendants and itself, each with its parent."""
+    found = {}
+    for folder in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if identity.address().name.encode() in (folder / "cmdline").read_bytes():
+                found[int(folder.name)] = int(
+                    (folder / "stat").read_text().rpartition(")")[2].split()[1]
+                )
+    return found
+
+
+def named(name):
+    for pid in processes():
+        with contextlib.suppress(OSError):
+            if Path(f"/proc/{pid}/comm").read_text().strip() == name:
+                return pid
+    return None
+
+
+def daemon():
+    found = processes()
+    return next(pid for pid, parent in found.items() if parent not in found)
+
+
+def a_judge():
+    """Of the daemon's children, only a judge on the CPU keeps to one core."""
+    ours = [pid for pid, parent in processes().items() if parent == daemon()]
+    return next(pid for pid in ours if len(os.sched_getaffinity(pid)) == 1)
+
+
+def test_a_problem_is_prepared_once_and_each_solution_gets_a_new_process():
+    against = problem(f"{NAMED.format('prepared')}\nreturn x.relu()")
+    source = solution(
+        "assert not hasattr(torch, 'seen') or torch.seen is self\ntorch.seen = self\nreturn x.relu()"
+    )
+    assert judge(source, against, card=0).ok
+    first = named("prepared")
+    assert judge(source, against, card=0).ok
+    assert first and named("prepared") == first
+    os.kill(first, signal.SIGKILL)
+    assert eventually(lambda: not named("prepared"))
+    assert judge(source, against, card=0).ok
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+@pytest.mark.parametrize(
+    "victim", [a_judge, daemon, lambda: named("reference")], ids=["judge", "daemon", "reference"]
+)
+def test_a_killed_process_loses_no_verdict(victim):
+    slow = problem(
+        f"{NAMED.format('reference')}\ntime.sleep(0.05)\nreturn x.relu()",
+        prelude=f"import time  # {time.time()}",
+    )
+    launcher.stop()
+    with Executor() as executor, ThreadPoolExecutor(6) as pool:
+        futures = [pool.submit(executor.evaluate, request(against=slow, card=0)) for _ in range(6)]
+        assert eventually(lambda: named("reference"), 90)
+        os.kill(victim(), signal.SIGKILL)
+        assert [future.result().status for future in futures] == ["correct"] * 6
+
+
+def test_without_the_retry_a_killed_judge_is_no_verdict():
+    launcher.stop()
+    with ThreadPoolExecutor(1) as pool:
+        future = pool.submit(
+            evaluate, request(solution(f"{NAMED.format('hanging')}\nwhile True: pass"))
+        )
+        assert eventually(lambda: named("hanging"), 90)
+        os.kill(a_judge(), signal.SIGKILL)
+        with pytest.raises(errors.HarnessError, match="says nothing about the solution"):
+            future.result()
+    assert eventually(lambda: not named("hanging"))
+
+
+def test_a_neighbour_is_stopped_during_timing():
+    hang = solution(f"{NAMED.format('hanging')}\nwhile True: pass")
+    slow_profile = "torch.autograd._profiler_enabled() and time.sleep(0.5)\nreturn x.relu()"
+    timed = request(solution(slow_profile, prelude="import time"), card=0, mode="full")
+    states, cancel = {}, threading.Event()
+
+    def look(stage, _):
+        states[stage] = Path(f"/proc/{neighbour}/stat").read_text().rpartition(")")[2].split()[0]
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(evaluate, request(hang, card=0), cancel=cancel)
+        try:
+            neighbour = eventually(lambda: named("hanging"), 90)
+            assert evaluate(timed, progress=look).status == "passed"
+        finally:
+            cancel.set()
+    assert (states["start"], states["profile"]) == ("R", "T")
+
+
+def test_a_timeout_in_company_counts_only_after_a_run_alone():
+    def loads(_):
+        stages, hang = [], request(solution("while True: pass"), card=0, timeout=2)
+        assert evaluate(hang, progress=lambda stage, _: stages.append(stage)).status == "timeout"
+        return stages.count("check")
+
+    assert judge(card=0).ok
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(loads, range(2))) == [2, 2]
+
+
+def test_stop_leaves_no_process():
+    assert judge().ok and processes()
+    assert launcher.stop()
+    assert eventually(lambda: not processes(), 5)
+
+
+def test_a_relative_cache_lies_in_the_working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("KBENCH_CACHE", "cache")
+    monkeypatch.setenv("KBENCH_LOCKS", "locks")
+    env = identity.environment()
+    assert (env["KBENCH_CACHE"], env["KBENCH_LOCKS"]) == (f"{tmp_path}/cache", f"{tmp_path}/locks")
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+def test_jobs_with_other_cores_or_cards_never_share_a_daemon():
+    def address(core, **env):
+        program = f"import os; os.sched_setaffinity(0, [{core}]); from kbench.daemon.identity import *; print(address())"
+        return subprocess.check_output([sys.executable, "-c", program], env=os.environ | env)
+
+    first, second = sorted(os.sched_getaffinity(0))[:2]
+    others = [
+        address(second),
+        address(first, CUDA_VISIBLE_DEVICES="1"),
+        address(first, CUDA_DEVICE_ORDER="PCI_BUS_ID"),
+    ]
+    assert address(first) == address(first) and len({address(first), *others}) == 4
+
+
+class Process(SimpleNamespace):
+    __hash__ = object.__hash__
+    __eq__ = object.__eq__
+    killed = False
+    pause = resume = lambda self: None
+
+    def kill(self):
+        self.killed = True
+
+
+def seat():
+    return Seat(lambda: False, contextlib.nullcontext)
+
+
+def test_no_two_are_timed_at_once_and_none_is_busy_meanwhile():
+    card, busy, owners, seen = Turns(), set(), set(), []
+    memory, held = Gate(card, 10), []
+
+    def evaluation(number):
+        with card.seated(seat()), memory.hold(3):
+            held.append(number)
+            for _ in range(20):
+                busy.add(number)
+                time.sleep(0.0005)
+                seen.append((len(owners), 0, len(held)))
+                busy.remove(number)
+                with card.alone(lambda: True, own_solution_too=False):
+                    owners.add(number)
+                    time.sleep(0.0005)
+                    seen.append((len(owners) - 1, len(busy), len(held)))
+                    owners.remove(number)
+            held.remove(number)
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(evaluation, range(8)))
+    assert len(seen) == 320 and {counts[:2] for counts in seen} == {(0, 0)}
+    assert max(counts[2] for counts in seen) == 3
+
+
+def test_a_neighbour_whose_work_never_drains_is_evicted(monkeypatch):
+    monkeypatch.setattr(turns, "_DRAIN_S", 0.05)
+    card, endless, waiting = Turns(), Process(), threading.Event()
+
+    def neighbour():
+        with card.seated(seat()):
+            card.seat.running.add(endless)
+            with card.waiting():
+                waiting.set()
+                eventually(lambda: endless.killed)
+                card.check()
+
+    with ThreadPoolExecutor(1) as pool, card.seated(seat()):
+        future = pool.submit(neighbour)
+        waiting.wait()
+        with card.alone(lambda: endless.killed, own_solution_too=False):
+            assert endless.killed
+        with card.waiting(), pytest.raises(Evicted):
+            future.result()
