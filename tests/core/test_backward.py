@@ -99,8 +99,8 @@ def test_a_parameter_must_be_packed_where_autograd_follows():
             id="kinks that rounding moves",
         ),
         pytest.param(
-            "x[x > 0] ** 2", "x.square()[x > 0]", "x[x > 0] * x[x > 0].detach()", "torch.randn(500)",
-            id="a shape that follows the data",
+            "x[x > 0] ** 2", "x.square()[x > 0]", "x[x > 0] * x[x > 0].detach()",
+            "torch.randn(500)", id="a shape that follows the data",
         ),
     ],
 )  # fmt: skip

@@ -74,7 +74,8 @@ def test_a_model_with_state_gets_its_limits_from_float64_too():
             id="NumPy, and a mask",
         ),
         pytest.param(
-            "x.topk(9).indices", "x.shape[1] - 1 - x.flip(1).sort(descending=True, stable=True)[1][:, :9]",
+            "x.topk(9).indices",
+            "299 - x.flip(1).sort(descending=True, stable=True)[1][:, :9]",
             "x.topk(1).indices.expand(-1, 9)", "torch.randint(20, (64, 300)).float(), 0", id="ties",
         ),
         pytest.param(
@@ -94,8 +95,8 @@ def test_a_model_with_state_gets_its_limits_from_float64_too():
             id="small members",
         ),
         pytest.param(
-            "x.add_(y) is None or None", "x.copy_(y + x)", "x + y", "torch.randn(99), torch.randn(99)",
-            id="in place, returning None",
+            "x.add_(y) is None or None", "x.copy_(y + x)", "x + y",
+            "torch.randn(99), torch.randn(99)", id="in place, returning None",
         ),
         pytest.param(
             "y[3].copy_(x).sum() + y.sum()", "y[3].copy_(x).sum() + y.sum()",
@@ -190,8 +191,8 @@ def test_a_store_past_the_end_is_caught(victim, said, device):
 
 
 def test_a_solution_that_cannot_run_with_guard_bands_passes():
-    forward = "y = torch.empty_like(x)\nassert y.untyped_storage().nbytes() == y.nbytes\nreturn y.copy_(x.relu())"
-    verdict = judge(solution(forward))
+    forward = "y = torch.empty_like(x)\nassert y.untyped_storage().nbytes() == y.nbytes\n"
+    verdict = judge(solution(forward + "return y.copy_(x.relu())"))
     assert verdict.ok and "guard bands" in verdict.cases[0].note
 
 
@@ -270,7 +271,8 @@ def test_shapes_may_set_the_constructors_arguments_and_inputs_may_have_names():
     sized = lambda name: module(name, init="self.dense = nn.Linear(width, 4)", **parts).replace(  # noqa: E731
         "__init__(self)", "__init__(self, width)"
     )
-    functions = "def get_inputs(n): return {'y': 2, 'x': torch.randn(3, n)}\ndef get_init_inputs(n): return [n]"
+    functions = "def get_inputs(n): return {'y': 2, 'x': torch.randn(3, n)}\n"
+    functions += "def get_init_inputs(n): return [n]"
     shapes = [{"name": str(n), "args": {"n": n}, "init": {"n": n}} for n in (5, 9)]
     against = Problem(
         name="sized", source=sized("Model") + functions, spec=Spec(schema_version=1, timed=shapes)

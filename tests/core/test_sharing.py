@@ -24,10 +24,10 @@ NAMED = 'open("/proc/self/comm", "w").write("{}")'
 
 
 @pytest.fixture(scope="module", autouse=True)
-def own_daemon():
+def own_daemon(tmp_path_factory):
     """These tests kill processes, so they share none with other tests."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("KBENCH_IDLE", f"61.{os.getpid()}")
+        patch.setenv("KBENCH_LOCKS", str(tmp_path_factory.mktemp("locks")))
         yield
         launcher.stop()
 
@@ -65,9 +65,7 @@ def a_judge():
 
 def test_a_problem_is_prepared_once_and_each_solution_gets_a_new_process():
     against = problem(f"{NAMED.format('prepared')}\nreturn x.relu()")
-    source = solution(
-        "assert not hasattr(torch, 'seen') or torch.seen is self\ntorch.seen = self\nreturn x.relu()"
-    )
+    source = solution("assert vars(torch).setdefault('seen', self) is self\nreturn x.relu()")
     assert judge(source, against, card=0).ok
     first = named("prepared")
     assert judge(source, against, card=0).ok
@@ -154,7 +152,8 @@ def test_a_relative_cache_lies_in_the_working_folder(tmp_path, monkeypatch):
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
 def test_jobs_with_other_cores_or_cards_never_share_a_daemon():
     def address(core, **env):
-        program = f"import os; os.sched_setaffinity(0, [{core}]); from kbench.daemon.identity import *; print(address())"
+        program = f"import os; os.sched_setaffinity(0, [{core}])\n"
+        program += "from kbench.daemon.identity import address; print(address())"
         return subprocess.check_output([sys.executable, "-c", program], env=os.environ | env)
 
     first, second = sorted(os.sched_getaffinity(0))[:2]

@@ -175,7 +175,8 @@ class Comparer:
     def _break_ties(self, trial: Trial, comparison: Comparison) -> None:
         """One way of breaking them must give the answer as a whole, not element by element."""
         indices = [[o.actual] for o in comparison.wrong if compare.is_exact(o.expected)]
-        if not indices and all(o.errors.wrong > o.errors.elements / 2 for o in comparison.wrong):
+        hopeless = all(o.errors.wrong > o.errors.elements / 2 for o in comparison.wrong)
+        if hopeless and not indices and not trial.expected.gradients:
             return
         rules = [FIRST, LAST] + [EVENLY] * bool(trial.expected.gradients)
         for rule, preferred in [*((FIRST, y) for y in indices[:2]), *((r, []) for r in rules)]:
