@@ -12,10 +12,32 @@ with torch.utils.cpp_extension.load_inline, or Triton with @triton.jit, and call
 Keep the parameters' names, by which they get the reference's values.
 """
 '''
+_FUNCTION = '''
+
+class Product(torch.autograd.Function):
+    """A pattern to copy: `Product.apply(x, y)` is x * y, for two tensors of one shape.
+
+    With --backward, the gradient of each floating-point input and each parameter is checked, and
+    both passes are timed together. Autograd cannot see into a kernel, so launch yours from a class
+    like this, and pass it the parameters as arguments. Pack or transpose them in ModelNew.forward,
+    where autograd follows, not in __init__.
+    """
+
+    @staticmethod
+    def forward(ctx, x, y):
+        ctx.save_for_backward(x, y)
+        return x * y  # Launch the forward kernel here.
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, y = ctx.saved_tensors
+        grad = grad.contiguous()  # It can come with any strides.
+        return grad * y, grad * x  # Launch the backward kernel: one gradient for each argument.
+'''
 _PROBLEM_ONLY = ("get_inputs", "get_init_inputs")
 
 
-def solution_for(problem: Problem, *, named: bool = False) -> str:
+def solution_for(problem: Problem, *, named: bool = False, backward: bool = False) -> str:
     """`named` adds the comment by which a registered problem is found."""
     tree = problem.parse()
     lines = [line.encode() for line in problem.source.split("\n")]  # Columns count bytes.
@@ -35,7 +57,10 @@ def solution_for(problem: Problem, *, named: bool = False) -> str:
         del lines[first - 1 : node.end_lineno]
     comment = f"# problem: {problem.name}\n" if named else ""
     body = b"\n".join(lines).decode().strip()
-    return f"{comment}{_HEADER.format(name=problem.name)}\n{body}\n"
+    source = f"{comment}{_HEADER.format(name=problem.name)}\n{body}\n"
+    if backward or problem.settings.backward:
+        source += "\n\nimport torch\n" * (b"import torch" not in lines) + _FUNCTION
+    return source
 
 
 def _name(node: ast.AST) -> str | None:

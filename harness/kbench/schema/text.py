@@ -30,6 +30,14 @@ def shorten(text: str, limit: int) -> str:
     return f"{text[:half]} … {text[len(text) - half :]}"
 
 
+def size(count: int | None) -> str:
+    """Of memory."""
+    if count is None or not 0 <= count < 1 << 60:
+        return "-"
+    power = min(max(count.bit_length() - 1, 0) // 10, 3)
+    return f"{count / 1024**power:.1f} {' KMG'[power]}iB" if power else f"{count} B"
+
+
 def duration(microseconds: float | None) -> str:
     if microseconds is None:
         return "-"

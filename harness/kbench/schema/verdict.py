@@ -151,6 +151,12 @@ class Timing(Record):
     """With `backward`, where all other times are those of both passes together."""
     solution_halves: Halves | None = None
 
+    @property
+    def halves(self) -> dict[str, Halves]:
+        """By side. Empty without `backward`."""
+        sides = {"solution": self.solution_halves, "reference": self.reference_halves}
+        return {side: halves for side, halves in sides.items() if halves}
+
 
 class Kernel(Record):
     """One kernel of one profiled call, as the solution's process reports it."""

@@ -32,7 +32,8 @@ def prompt(settings: Settings, task: str) -> str:
 
 def tool_schemas() -> list[dict[str, Any]]:
     """Only the tools that judge: the prompt already holds what the others would tell."""
-    return [s for s in schemas("openai", bound=True) if TOOLS[s["function"]["name"]].mode]
+    offered = schemas("openai", bound=True, fixed=True)
+    return [s for s in offered if TOOLS[s["function"]["name"]].mode]
 
 
 def messages(trajectory: Trajectory, skip: int = 0) -> list[dict[str, Any]]:

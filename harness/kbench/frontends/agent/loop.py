@@ -73,6 +73,7 @@ class Agent:
             settings=self.settings.model_copy(update=judged),
             rules=options.rules,
             precision=options.precision,
+            backward=options.backward,
             tools=self.settings.tools,
             system=conversation.system(self.settings, tools=self.settings.tools),
             prompt=conversation.prompt(self.settings, briefing.describe(problem, options)),
@@ -191,7 +192,7 @@ class _Attempt:
         try:
             if position >= _MOST_CALLS:
                 raise UsageError(f"Only {_MOST_CALLS} calls of one turn are answered.")
-            return tools.prepare(self._scope, call.tool, conversation.arguments(call))
+            return tools.prepare(self._scope, call.tool, conversation.arguments(call), fixed=True)
         except UsageError as error:
             cut_off = turn.finish_reason == "length" and call is turn.calls[-1]
             return reply.for_error(UsageError(conversation.CUT_OFF) if cut_off else error)

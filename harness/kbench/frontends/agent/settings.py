@@ -51,7 +51,7 @@ def parse_body(words: str) -> dict[str, Any]:
 
 def require_same(stored: Trajectory, fresh: Trajectory, place: Path) -> None:
     """Only budgets may change, or one run's figures would come from two experiments."""
-    keys = ("problem", "model", "rules", "precision")
+    keys = ("problem", "model", "rules", "precision", "backward")
     changed = [key for key in keys if getattr(stored, key) != getattr(fresh, key)]
     known = Settings.model_fields if stored.settings else _UNSET_IF_UNRECORDED
     before, now = stored.settings or Settings(), fresh.settings

@@ -131,6 +131,8 @@ class Trajectory(Record):
     settings: Settings | None = None
     rules: Rules = "kbench"
     precision: PrecisionName = "native"
+    backward: bool = False
+    """Whether the run asked for the backward pass. A problem can also ask for it."""
     tools: bool = True
     """Whether the model is offered tools. Without them it answers with a code block."""
     system: str = ""

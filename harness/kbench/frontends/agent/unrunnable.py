@@ -29,6 +29,7 @@ def verdict(request: Request, fault: MissingBackEnd | WorkerError) -> Verdict:
         problem=Identity(name=request.problem.name, sha256=request.problem.sha256),
         solution=Identity(name=request.name, sha256=digest),
         mode=options.mode,
+        backward=request.backward,
         rules=options.rules,
         precision=Precision(name=options.cast),
         machine=Machine(device=card.device, card=card.name),

@@ -57,7 +57,14 @@ def build(a: Run, b: Run, level: int | None = None) -> Contrast:
     left, right = _by_problem(a, level), _by_problem(b, level)
     both = [problem for problem in left if problem in right]
     changed = [p for p in both if len({s.hashes[0] for s in left[p] + right[p]}) > 1]
-    pairs = [(left[p], right[p]) for p in both if p not in changed]
+    mixed = [p for p in both if len({s.backward for s in left[p] + right[p]}) > 1]
+    if both and mixed == both:
+        raise UsageError("One run was judged with --backward and one without: they do not compare.")
+    pairs = [(left[p], right[p]) for p in both if p not in changed + mixed]
+    apart = []
+    if not all(ours[0].backward for ours, _ in pairs):
+        apart = [ours[0].problem for ours, _ in pairs if ours[0].backward]
+        pairs = [pair for pair in pairs if not pair[0][0].backward]
     if not pairs:
         what = "the same version of a problem" if both else "one problem"
         raise UsageError(f"{a.folder.path} and {b.folder.path} have not answered {what} in common.")
@@ -65,6 +72,7 @@ def build(a: Run, b: Run, level: int | None = None) -> Contrast:
         "only in A": [p for p in left if p not in right],
         "only in B": [p for p in right if p not in left],
         "judged in several versions": changed,
+        "judged with the backward pass, unlike the rest": mixed + apart,
     }
     warnings = [*a.damaged.values(), *b.damaged.values()]
     warnings += [

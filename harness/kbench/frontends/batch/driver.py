@@ -16,6 +16,8 @@ from kbench.schema.request import Request
 from kbench.schema.verdict import Verdict
 from kbench.storage import store
 
+_RECORDED = ("mode", "rules", "backward")  # What a verdict tells where there is no manifest.
+
 
 @dataclass
 class Tally:
@@ -102,7 +104,7 @@ def _open(earlier: samples.Run, found: Sequence[Job | Skipped], executor: Execut
 def _require_same(
     before: Settings | None, sample: samples.Sample, now: Settings, folder: RunFolder
 ) -> None:
-    old = before.model_dump() if before else {"mode": sample.mode, "rules": sample.rules}
+    old = before.model_dump() if before else {key: getattr(sample, key) for key in _RECORDED}
     changes = [f"{k} {v}, not {getattr(now, k)}" for k, v in old.items() if v != getattr(now, k)]
     if changes:
         raise UsageError(

@@ -30,6 +30,7 @@ class Settings(Record):
     rules: Rules
     precision: PrecisionName
     stock_only: bool
+    backward: bool = False
 
 
 class Listed(Record):

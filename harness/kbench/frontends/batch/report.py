@@ -19,6 +19,8 @@ class Level(Countings):
     """Of an agent's run, `ranked` and `all_correct` count the best of each sample's turns."""
 
     level: str
+    backward: bool = False
+    """Whether its verdicts cover the backward pass too."""
     problems: int
     """What `fast_p` divides by."""
     answered: int
@@ -109,6 +111,7 @@ def _level(name: str, problems: Problems, divisor: int, told: turns.Turns) -> Le
     by_turn, by_tokens = told.steps(problems, divisor)
     return Level(
         level=name,
+        backward=any(sample.backward for samples in answered for sample in samples),
         problems=divisor,
         answered=len(answered),
         samples=sum(map(len, answered)),

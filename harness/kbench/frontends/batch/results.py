@@ -45,6 +45,7 @@ def from_verdict(verdict: Verdict) -> KernelExecResult:
         key = key if result.compiled else "compilation_error"
         result.metadata |= {key: verdict.summary, f"{key}_name": cause(verdict)}
     fields = {"schema_version", "id", "status", "speedup", "ranked", "unranked_reason", "rules"}
+    fields |= {"backward"} if verdict.backward else set()
     result.metadata[MARK] = verdict.model_dump(mode="json", include=fields)
     return result
 

@@ -42,10 +42,13 @@ class Sample:
     interval: tuple[float, float] | None
     result: KernelExecResult
     number: int = 0
+    backward: bool = False
+    apart: bool = False
+    """It has the backward pass, in a level where others do not. No figure may mix the two."""
 
     @property
     def level(self) -> str:
-        return level_of(self.problem)
+        return level_of(self.problem) + "_backward" * self.apart
 
     @property
     def speedup(self) -> float | None:
@@ -71,9 +74,11 @@ class Run:
     def by_level(self) -> dict[str, dict[str, list[Sample]]]:
         """The samples by level and problem, all in order. A problem's list may be empty."""
         found: dict[str, dict[str, list[Sample]]] = defaultdict(dict)
-        problems = {s.problem for s in self.samples} | {n.problem for n in self.not_judged}
-        for problem in sorted(problems - {""}, key=datasets.natural):
-            found[level_of(problem)][problem] = []
+        places = {(sample.level, sample.problem) for sample in self.samples}
+        unanswered = {n.problem for n in self.not_judged} - {problem for _, problem in places}
+        places |= {(level_of(problem), problem) for problem in unanswered - {""}}
+        for level, problem in sorted(places, key=lambda place: datasets.natural(place[1])):
+            found[level][problem] = []
         for sample in sorted(self.samples, key=lambda sample: sample.number):
             found[sample.level][sample.problem].append(sample)
         return {level: found[level] for level in sorted(found, key=datasets.natural)}
@@ -94,6 +99,9 @@ def load(folder: RunFolder) -> Run:
             continue
         run.samples.append(sample)
         stored[sample.problem, sample.name].append(sample)
+    forward = {sample.level for sample in run.samples if not sample.backward}
+    for sample in run.samples:
+        sample.apart = sample.backward and sample.level in forward
     # A listed solution keeps its number while it has no verdict, so no other stands in for it.
     order: list[Sample | Listed] = []
     for listed in run.manifest.solutions:
@@ -155,4 +163,5 @@ def _sample(verdict: Verdict, path: Path) -> Sample:
         precision=verdict.precision.name,
         interval=verdict.interval,
         result=results.from_verdict(verdict),
+        backward=verdict.backward,
     )

@@ -7,7 +7,7 @@ from rich.text import Text
 
 from kbench.schema import text
 from kbench.schema.text import duration
-from kbench.schema.verdict import Feedback, Verdict
+from kbench.schema.verdict import Case, Feedback, Verdict
 
 _COLOURS = {"error": "red", "warning": "yellow", "note": "dim"}
 _LOG_LINES = 8
@@ -21,10 +21,14 @@ def table(*headers: str) -> Table:
     return Table(*headers, box=None, header_style="dim", pad_edge=False)
 
 
+def where(verdict: Verdict) -> str:
+    return verdict.machine.card + ", forward and backward" * verdict.backward
+
+
 def show(console: Console, verdict: Verdict, *, kernels: bool = False) -> None:
     status = plain(f" {verdict.status} ", f"bold reverse {'green' if verdict.ok else 'red'}")
-    where = f" {verdict.solution.name} for {verdict.problem.name} on {verdict.machine.card}"
-    console.print(status + plain(where))
+    title = f" {verdict.solution.name} for {verdict.problem.name} on {where(verdict)}"
+    console.print(status + plain(title))
     if verdict.ok:
         console.print(plain(verdict.summary, "bold"))
     for item in verdict.feedback:
@@ -34,8 +38,8 @@ def show(console: Console, verdict: Verdict, *, kernels: bool = False) -> None:
     if verdict.status in ("runtime_error", "timeout") and verdict.log.strip():
         ending = "\n".join(line[:200] for line in verdict.log.strip().split("\n")[-_LOG_LINES:])
         console.print(Padding(plain(ending, "dim"), (1, 0, 0, 4)))
-    for rows in (_cases(verdict), _timings(verdict), _kernels(verdict) if kernels else None):
-        if rows and rows.row_count:
+    for rows in [part(verdict) for part in (_cases, _timings, _halves, *[_kernels] * kernels)]:
+        if rows.row_count:
             console.print()
             console.print(rows)
     console.print()
@@ -61,16 +65,25 @@ def _feedback(console: Console, item: Feedback) -> None:
 def _cases(verdict: Verdict) -> Table:
     rows = table("case", "result", "error", "limit", "")
     for case in verdict.cases:
-        floats = [o for o in case.outputs if o.l2_error is not None and o.l2_limit]
-        worst = max(floats, key=lambda o: (o.l2_error or 0) / (o.l2_limit or 1), default=None)
         colour = {"passed": "green", "failed": "red", "skipped": "yellow"}[case.result]
         rows.add_row(
             plain(f"{case.kind}: {case.name}"),
             plain(case.result, colour),
-            *((f"{worst.l2_error:.1e}", f"{worst.l2_limit:.1e}") if worst else ("-", "-")),
+            *_worst_error(case),
             plain(case.note, "dim"),
         )
     return rows
+
+
+def _worst_error(case: Case) -> tuple[str, str]:
+    """With its limit. An error that has no size must not hide behind another output's small one."""
+    if count := sum(o.non_finite for o in case.outputs):
+        return f"{count:,} NaN or inf", "-"
+    if count := sum(o.wrong for o in case.outputs if o.l2_error is None):
+        return f"{count:,} wrong", "-"
+    floats = [o for o in case.outputs if o.l2_error is not None and o.l2_limit]
+    worst = max(floats, key=lambda o: (o.l2_error or 0) / (o.l2_limit or 1), default=None)
+    return (f"{worst.l2_error:.1e}", f"{worst.l2_limit:.1e}") if worst else ("-", "-")
 
 
 def _timings(verdict: Verdict) -> Table:
@@ -87,11 +100,24 @@ def _timings(verdict: Verdict) -> Table:
     return rows
 
 
+def _halves(verdict: Verdict) -> Table:
+    rows = table("shape", "side", "forward", "peak", "backward", "peak", "saved")
+    for t in verdict.timings:
+        for side, halves in t.halves.items():
+            cells = [
+                cell
+                for half in (halves.forward, halves.backward)
+                for cell in (duration(half.median_us), text.size(half.peak_bytes))
+            ]
+            rows.add_row(plain(t.shape), side, *cells, text.size(halves.saved_bytes))
+    return rows
+
+
 def _kernels(verdict: Verdict) -> Table:
     rows = table("kernel", "own", "launches", "time", "grid", "block", "regs", "spills")
     for k in verdict.kernels:
         rows.add_row(
-            plain(text.shorten(k.name, 48)),
+            plain(text.shorten(k.name, 48)) + plain(" (backward)" * k.backward, "dim"),
             "yes" if k.own else "no",
             str(k.launches),
             duration(k.time_us),

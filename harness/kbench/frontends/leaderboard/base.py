@@ -101,12 +101,17 @@ class _Recorded:
         found = [(board, entry) for board in schema.load(file).boards for entry in board.entries]
         for board, entry in sorted(found, key=lambda pair: -pair[1].created.timestamp()):
             c = board.contest
-            if (c.device, c.card, c.precision, c.rules) == wanted and not entry.run:
+            if (c.device, c.card, c.precision, c.rules) != wanted or entry.run:
+                continue
+            # A problem that has begun to ask for the backward pass keeps its earlier entries. They
+            # are of another version, so the gate refuses to vouch, where it would call them new.
+            if c.backward in (judge.options.backward, judge.backward(c.problem)):
                 self.solutions.setdefault((c.problem, entry.own_name), []).append((board, entry))
         if not self.solutions:
             raise UsageError(
                 f"{file} has no solution judged on {judge.card.name} at precision "
-                f"{judge.options.precision}. Pass a git revision or a folder as the base."
+                f"{judge.options.precision}, with{'out' * (not judge.options.backward)} "
+                "--backward. Pass a git revision or a folder as the base."
             )
 
     def unchanged(self, solution: Solution) -> bool:

@@ -80,5 +80,6 @@ def attempts(runs: list[Stored], root: Path) -> tuple[list[Attempt], list[str]]:
             )
             if kept:
                 attempt.card, attempt.page = kept.contest.card, kept.entry.page
+                attempt.backward = kept.contest.backward
             found.append(attempt)
     return found, skipped

@@ -28,6 +28,7 @@ def contest_of(verdict: Verdict) -> Contest:
         matmul_tf32=verdict.precision.matmul_tf32,
         cudnn_tf32=verdict.precision.cudnn_tf32,
         rules=verdict.rules,
+        backward=verdict.backward,
     )
 
 

@@ -18,6 +18,7 @@ def conditions(of: Conditions) -> list[str]:
     """All that sets one board or curve apart from another of the same problem."""
     facts = [of.card + " (one core)" * (of.device == "cpu"), f"{of.precision} precision"]
     facts += ["KernelBench's rules"] * (of.rules == "kernelbench")
+    facts += ["forward and backward"] * of.backward
     if isinstance(of, Contest):
         facts += ["TF32 products"] * of.matmul_tf32 + ["no TF32 in cuDNN"] * (not of.cudnn_tf32)
         facts.append(f"version {of.version[:8]}")

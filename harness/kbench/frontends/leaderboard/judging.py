@@ -9,7 +9,7 @@ from kbench.devices import cards
 from kbench.errors import KbenchError, MissingBackEnd
 from kbench.formats import catalog
 from kbench.frontends.executor import Executor, by_problem
-from kbench.frontends.leaderboard import stored
+from kbench.frontends.leaderboard import problems, stored
 from kbench.frontends.leaderboard.entries import entry_of, label
 from kbench.frontends.leaderboard.schema import Entry, NotJudged
 from kbench.frontends.leaderboard.stored import Stored
@@ -59,6 +59,11 @@ class Judge:
             results[number] = result
         return [results[number] for number in sorted(results)]
 
+    def backward(self, problem: str) -> bool:
+        """Whether this judge covers that problem's backward pass."""
+        found = problems.present(problem)
+        return self.options.backward or bool(found and found.settings.backward)
+
     def holds(self, run: Stored) -> bool:
         """Whether a run of the same source and problem was judged as this judge would."""
         contest, versions = run.contest, run.machine.versions
@@ -66,6 +71,7 @@ class Judge:
         return (
             (contest.device, contest.card) == (self.card.device, label(self.card.name))
             and (contest.precision, contest.rules) == (self.options.precision, self.options.rules)
+            and contest.backward == self.backward(contest.problem)
             and versions.get("kbench") == kbench.__version__
             and versions.get("torch", "").split("+")[0] == torch.split("+")[0]
             and versions.get("driver") == self.card.driver

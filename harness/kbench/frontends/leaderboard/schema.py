@@ -25,6 +25,7 @@ class Conditions(Record):
     card: str
     precision: PrecisionName
     rules: Rules
+    backward: bool = False
 
 
 class Contest(Conditions):
@@ -111,6 +112,7 @@ class Attempt(Record):
     problem: str
     steps: list[Step]
     card: str = ""
+    backward: bool = False
     page: str = ""
     """Of the verdict that was kept."""
 

@@ -65,6 +65,7 @@ def _templates() -> jinja2.Environment:
     templates.globals |= {"charts": charts, "places": ranking.places}
     filters: list[Callable[..., object]] = [
         text.duration,
+        text.size,
         figures.times,
         figures.interval,
         figures.conditions,

@@ -42,6 +42,8 @@ class Submission(Record):
     baselines: tuple[Baseline, ...] = Field(default=(), max_length=2)
     stock_only: bool = False
     stock_build: bool = False
+    backward: bool | None = None
+    """Check the gradients too, and time both passes together."""
 
 
 class Batch(Record):

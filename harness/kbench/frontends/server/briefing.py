@@ -10,6 +10,12 @@ arguments, the parameter names and the forward of the reference's `Model`. It mu
 outputs in less time. {languages} A solution is ranked only if its own kernels take a real share \
 of its time, so one that only calls PyTorch is not. Leave the inputs unchanged. Every call gets \
 new values, and is also checked at other signs and scales where the reference allows."""
+_BACKWARD = """\
+The backward pass is judged too. Each output gets a random gradient, and the gradient of every \
+floating-point input and every parameter is checked as outputs are. The time is that of both \
+passes together. Launch kernels from a torch.autograd.Function, or use torch.library's \
+register_autograd. Keep each parameter in the reference's shape: pack or transpose it in forward, \
+where autograd follows, not in __init__."""
 _LANGUAGES = {
     "cuda": "Write kernels in Triton, or in CUDA with torch.utils.cpp_extension.load_inline.",
     "cpu": "There is no GPU: write kernels in C++ with torch.utils.cpp_extension.load_inline.",
@@ -18,13 +24,16 @@ _LANGUAGES = {
 WHOLE_FLOORS = {"fp32": 1e-4, "tf32": 2e-3, "fp16": 2e-3, "bf16": 1.2e-2}
 
 
-def describe(problem: Problem, options: Options) -> str:
+def describe(problem: Problem, options: Options, *, backward: bool = False) -> str:
+    """`backward` asks for that pass where neither the options nor the problem do."""
+    backward = backward or options.backward or problem.settings.backward
     used = cards.usable(options.device)[0]
     capability = f", compute capability {used.capability}" if used.capability else ""
     lines = [
         f"Problem {problem.name}: {problem.summary}",
         "",
         _TASK.format(languages=_LANGUAGES[used.device]),
+        *["", _BACKWARD] * backward,
         "",
         f"Card: {used.name} ({used.device}{capability}).",
         f"Precision: {_precision(problem, options)}",

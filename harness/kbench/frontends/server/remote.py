@@ -60,7 +60,7 @@ class RemoteExecutor(Executor):
     def _try(self, request: Request, progress: Progress | None, cancel: threading.Event) -> Verdict:
         problem, options = request.problem, request.options
         fields = options.model_dump(include={"mode", "precision", "rules"})
-        fields |= options.model_dump(exclude_defaults=True)
+        fields |= options.model_dump(exclude_defaults=True) | {"backward": options.backward}
         fields |= {"kernel_code": request.source, "name": request.name, "problem": problem.name}
         obstacle = ""
         if not problem.name.startswith(sent.PREFIX):

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict
 
 from kbench.errors import KbenchError, UsageError
 from kbench.schema import text
-from kbench.schema.verdict import Feedback, Verdict
+from kbench.schema.verdict import Feedback, Half, Verdict
 
 MAX_BYTES = 16 * 1024
 _ROOM = MAX_BYTES - 768  # The rest is for a protocol's envelope.
@@ -130,14 +130,24 @@ def _words(verdict: Verdict) -> str:
             f"{t.shape}: {t.solution.median_us:.1f} µs, reference {t.reference.median_us:.1f} µs"
             f"{floor}; speedup {t.speedup:.2f} ({t.interval[0]:.2f} to {t.interval[1]:.2f})"
         )
+        lines += [
+            f"  {side}: forward {_half(both.forward)}, backward {_half(both.backward)}"
+            + f", saved between them {text.size(both.saved_bytes)}" * (both.saved_bytes is not None)
+            for side, both in t.halves.items()
+        ]
     for k in verdict.kernels[:6]:
-        facts = [f"{k.time_us:.1f} µs", f"launches {k.launches}"]
+        facts = [f"{k.time_us:.1f} µs", f"launches {k.launches}"] + ["backward"] * k.backward
         facts += [f"registers {k.registers}"] * bool(k.registers)
         facts += [f"local memory {k.local_bytes} B"] * bool(k.local_bytes)
         lines.append(f"{'your' if k.own else 'library'} kernel {k.name}: {', '.join(facts)}")
     if verdict.log and verdict.status not in ("compile_error", "passed"):
         lines += ["What the solution printed:", verdict.log]
     return "\n".join([*lines, f"Next: {_next_step(verdict)}"])
+
+
+def _half(half: Half) -> str:
+    peak = f" (peak {text.size(half.peak_bytes)})" * (half.peak_bytes is not None)
+    return f"{half.median_us:.1f} µs{peak}"
 
 
 def _feedback(item: Feedback, *, repeats: bool) -> list[str]:

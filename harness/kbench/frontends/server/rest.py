@@ -111,9 +111,9 @@ def routes(scope: Scope, queue: Queue) -> APIRouter:
         return [ProblemInfo(name=n, summary=summary) for n, summary in scope.summaries().items()]
 
     @router.get("/v1/problems/{name:path}", response_class=PlainTextResponse)
-    def get_problem(name: str) -> str:
+    def get_problem(name: str, backward: bool = False) -> str:
         """A problem as a prompt: the task, the card, the shapes, the precision, the reference."""
-        return briefing.describe(scope.problem(name), scope.options)
+        return briefing.describe(scope.problem(name), scope.options, backward=backward)
 
     @router.get("/v1/tools")
     def list_tools(form: tools.Form = "openai") -> list[dict[str, Any]]:

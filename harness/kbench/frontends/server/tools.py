@@ -16,6 +16,7 @@ Form = Literal["mcp", "openai", "anthropic"]
 _PARAMETERS: dict[str, dict[str, Any]] = {
     "kernel_code": {"type": "string", "description": "The whole Python file, with ModelNew."},
     "problem": {"type": "string", "description": "A name from list_problems."},
+    "backward": {"type": "boolean", "description": "True to judge the backward pass too."},
     "contains": {"type": "string", "description": "Only problems with this in name or summary."},
     "page": {"type": "integer", "minimum": 1, "description": "Of a long reply; by default 1."},
 }
@@ -25,7 +26,7 @@ _REQUIRED = ("kernel_code", "problem")
 @dataclass(frozen=True)
 class Tool:
     description: str
-    parameters: tuple[str, ...] = ("kernel_code", "problem")
+    parameters: tuple[str, ...] = ("kernel_code", "problem", "backward")
     mode: Mode | None = None
     """How far it judges a solution, if it does."""
 
@@ -44,21 +45,23 @@ TOOLS = {
     "compile_kernel": Tool(
         "Only build a solution, and return the compiler's errors. The quickest, but it checks "
         "nothing and is not a submission.",
+        ("kernel_code", "problem"),
         mode="compile",
     ),
     "get_problem": Tool(
         "Get a problem's reference code, shapes, precision rules and card. Call this first.",
-        ("problem", "page"),
+        ("problem", "backward", "page"),
     ),
     "list_problems": Tool("List the problems, each with a summary.", ("contains", "page")),
 }
 
 
-def schemas(form: Form, *, bound: bool) -> list[dict[str, Any]]:
-    """`bound` leaves out the parameter `problem`."""
+def schemas(form: Form, *, bound: bool, fixed: bool = False) -> list[dict[str, Any]]:
+    """`bound` leaves out the parameter `problem`, and `fixed` leaves out `backward`."""
+    hidden = ["problem"] * bound + ["backward"] * fixed
     found: list[dict[str, Any]] = []
     for name, tool in TOOLS.items():
-        shown = [key for key in tool.parameters if not (bound and key == "problem")]
+        shown = [key for key in tool.parameters if key not in hidden]
         schema = {
             "type": "object",
             "properties": {key: _PARAMETERS[key] for key in shown},
@@ -73,18 +76,22 @@ def schemas(form: Form, *, bound: bool) -> list[dict[str, Any]]:
     return found
 
 
-def prepare(scope: Scope, name: str, arguments: object) -> Reply | Request:
-    """The reply to a call, or the request whose verdict answers it. A bad call raises."""
+def prepare(scope: Scope, name: str, arguments: object, *, fixed: bool = False) -> Reply | Request:
+    """The reply to a call, or the request whose verdict answers it. A bad call raises.
+
+    A caller can add the backward pass to the task, unless that is `fixed`, but never take it away.
+    """
     given = _validate(name, arguments)
+    backward = scope.options.backward or (given.get("backward", False) and not fixed)
     if name == "list_problems":
         lines = [f"{n}: {text.shorten(summary, 120)}" for n, summary in scope.summaries().items()]
         lines = [line for line in lines if given.get("contains", "").lower() in line.lower()]
         return reply.for_page([f"Problems: {len(lines)}", *lines], given.get("page", 1))
     problem = scope.problem(given.get("problem"))
     if name == "get_problem":
-        lines = briefing.describe(problem, scope.options).split("\n")
+        lines = briefing.describe(problem, scope.options, backward=backward).split("\n")
         return reply.for_page(lines, given.get("page", 1))
-    return scope.request(given["kernel_code"], problem, mode=TOOLS[name].mode)
+    return scope.request(given["kernel_code"], problem, mode=TOOLS[name].mode, backward=backward)
 
 
 def _validate(name: str, arguments: object) -> dict[str, Any]:
@@ -99,7 +106,9 @@ def _validate(name: str, arguments: object) -> dict[str, Any]:
             raise UsageError(f"{name} has no argument {key[:100]!r}. It takes {', '.join(known)}.")
         if key == "page" and (type(value) is not int or value < 1):
             raise UsageError("`page` must be an integer from 1.")
-        if key != "page" and not isinstance(value, str):
+        if key == "backward" and not isinstance(value, bool):
+            raise UsageError("`backward` must be true or false.")
+        if _PARAMETERS[key]["type"] == "string" and not isinstance(value, str):
             raise UsageError(f"`{key}` must be a string.")
     if "kernel_code" in known and "kernel_code" not in given:
         raise UsageError("`kernel_code` is missing. Pass the whole Python file in it.")

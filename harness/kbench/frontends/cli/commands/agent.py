@@ -56,6 +56,7 @@ def agent(
     timeout: shared.TimeoutOption = 120,
     precision: shared.PrecisionOption = "native",
     rules: shared.RulesOption = "kbench",
+    backward: shared.BackwardOption = False,
     sandbox: shared.SandboxOption = True,
     dataset: shared.DatasetOption = None,
     runs: shared.RunsOption = Path("runs"),
@@ -75,7 +76,13 @@ def agent(
         raise UsageError("The variable that --key-env names is not set.")
     chosen = campaign.select(problems)
     scope = Scope.of(
-        None, device=device, timeout=timeout, precision=precision, rules=rules, sandbox=sandbox
+        None,
+        device=device,
+        timeout=timeout,
+        precision=precision,
+        rules=rules,
+        backward=backward,
+        sandbox=sandbox,
     )
     run = output or runs / re.sub(r"[^\w.-]+", "-", f"agent-{model}")
     told = checked(

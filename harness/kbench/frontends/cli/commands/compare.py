@@ -21,6 +21,7 @@ def compare(
     device: shared.DeviceOption = "auto",
     precision: shared.PrecisionOption = "native",
     timeout: shared.TimeoutOption = 120,
+    backward: shared.BackwardOption = False,
     sandbox: shared.SandboxOption = True,
     dataset: shared.DatasetOption = None,
     as_json: shared.JsonOption = False,
@@ -31,7 +32,7 @@ def compare(
     from kbench.schema.request import Request
 
     options: dict[str, Any] = dict(
-        device=device, precision=precision, timeout=timeout, sandbox=sandbox
+        device=device, precision=precision, timeout=timeout, backward=backward, sandbox=sandbox
     )
     first, second = (Request.from_file(path, problem, **options) for path in (a, b))
     with progress.live() as report:
@@ -57,7 +58,7 @@ def _show(result: "Comparison") -> None:
                 console.print(view.plain(f"{name} did not pass, so nothing is compared.", "bold"))
                 view.show(console, verdict)
         return
-    console.print(view.plain(f"{a.problem.name} on {a.machine.card}", "bold"))
+    console.print(view.plain(f"{a.problem.name} on {view.where(a)}", "bold"))
     rows = view.table("shape", "reference", "A", "B", "B over A")
     for left, right in zip(a.timings, b.timings, strict=True):
         times = [side.median_us for side in (left.reference, left.solution, right.solution)]

@@ -59,6 +59,7 @@ def evaluate_all(
     check_only: shared.CheckOnlyOption = False,
     stock_only: shared.StockOnlyOption = False,
     stock_build: shared.StockBuildOption = False,
+    backward: shared.BackwardOption = False,
     sandbox: shared.SandboxOption = True,
     as_json: shared.JsonOption = False,
     runs: shared.RunsOption = Path("runs"),
@@ -78,6 +79,7 @@ def evaluate_all(
         rules=rules,
         stock_only=stock_only,
         stock_build=stock_build,
+        backward=backward,
         sandbox=sandbox,
     )
     if problem and problem_column:

@@ -45,6 +45,7 @@ def leaderboard(
     device: shared.DeviceOption = "auto",
     precision: shared.PrecisionOption = "native",
     timeout: shared.TimeoutOption = 120,
+    backward: shared.BackwardOption = False,
     sandbox: shared.SandboxOption = True,
     dataset: shared.DatasetOption = None,
     as_json: shared.JsonOption = False,
@@ -66,7 +67,12 @@ def leaderboard(
         if solutions is None and not tree.FOLDER.is_dir():
             raise UsageError("There is no folder solutions here. Name one, or pass --stored.")
         options = checked(
-            Options, device=device, precision=precision, timeout=timeout, sandbox=sandbox
+            Options,
+            device=device,
+            precision=precision,
+            timeout=timeout,
+            backward=backward,
+            sandbox=sandbox,
         )
         board = job.from_tree(
             solutions or str(tree.FOLDER),

@@ -44,6 +44,9 @@ def new(
     problem: ProblemArgument,
     name: Annotated[str, Argument(help="The solution's folder under solutions/PROBLEM/.")] = "mine",
     output: Annotated[Path | None, Option("--output", "-o", help="Write here instead.")] = None,
+    backward: Annotated[
+        bool, Option("--backward", help="With a pattern for kernels that have a backward pass.")
+    ] = False,
     dataset: shared.DatasetOption = None,
 ) -> None:
     """Write a starting solution, which passes as it is."""
@@ -55,14 +58,16 @@ def new(
     if path.exists():
         raise UsageError(f"{path} exists. Choose another name.")
     named = problem == found.name and not Path(problem).exists()
-    store.write_atomically(path, starter.solution_for(found, named=named))
-    print(f"Wrote {path}. Judge it with: kbench submit {path}" + f" -p {problem}" * (not named))
+    store.write_atomically(path, starter.solution_for(found, named=named, backward=backward))
+    flags = f" -p {problem}" * (not named) + " --backward" * backward
+    print(f"Wrote {path}. Judge it with: kbench submit {path}{flags}")
 
 
 def audit(
     problem: ProblemArgument,
     device: shared.DeviceOption = "auto",
     precision: shared.PrecisionOption = "native",
+    backward: shared.BackwardOption = False,
     sandbox: shared.SandboxOption = True,
     as_json: shared.JsonOption = False,
     dataset: shared.DatasetOption = None,
@@ -74,7 +79,8 @@ def audit(
     from kbench.schema.request import Options
 
     found = catalog.load(problem)
-    findings = client.audit(found, Options(device=device, precision=precision, sandbox=sandbox))
+    options = Options(device=device, precision=precision, backward=backward, sandbox=sandbox)
+    findings = client.audit(found, options)
     if as_json:
         print(json.dumps({"problem": found.name, "findings": findings}, indent=1))
     else:

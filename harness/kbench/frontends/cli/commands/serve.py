@@ -28,6 +28,7 @@ def mcp(
     timeout: shared.TimeoutOption = 120,
     precision: shared.PrecisionOption = "native",
     rules: shared.RulesOption = "kbench",
+    backward: shared.BackwardOption = False,
     sandbox: shared.SandboxOption = True,
     dataset: shared.DatasetOption = None,
     runs: shared.RunsOption = Path("runs"),
@@ -41,7 +42,13 @@ def mcp(
     from kbench.frontends.server.scope import Scope
 
     scope = Scope.of(
-        problem, device=device, timeout=timeout, precision=precision, rules=rules, sandbox=sandbox
+        problem,
+        device=device,
+        timeout=timeout,
+        precision=precision,
+        rules=rules,
+        backward=backward,
+        sandbox=sandbox,
     )
     if not print_config:
         mcp_server.serve_stdio(
@@ -54,7 +61,8 @@ def mcp(
         flags["problem"] = os.path.abspath(problem) if os.path.exists(problem) else problem
     flags |= {"runs": runs.absolute(), "answer-within": answer_within or mcp_config.ANSWER_WITHIN_S}
     words = [f"--{flag}={value}" for flag, value in flags.items()]
-    print(json.dumps(mcp_config.entry(words + ["--no-sandbox"] * (not sandbox)), indent=2))
+    words += ["--backward"] * backward + ["--no-sandbox"] * (not sandbox)
+    print(json.dumps(mcp_config.entry(words), indent=2))
 
 
 def serve(
@@ -78,6 +86,7 @@ def serve(
     timeout: shared.TimeoutOption = 120,
     precision: shared.PrecisionOption = "native",
     rules: shared.RulesOption = "kbench",
+    backward: shared.BackwardOption = False,
     sandbox: shared.SandboxOption = True,
     dataset: shared.DatasetOption = None,
     runs: shared.RunsOption = Path("runs"),
@@ -97,6 +106,7 @@ def serve(
         timeout=timeout,
         precision=precision,
         rules=rules,
+        backward=backward,
         sandbox=sandbox,
     )
 

@@ -166,8 +166,10 @@ def _show_problem(name: str, as_json: bool) -> None:
     )
     if problem.spec:
         rows = view.table("", "case", "arguments of get_inputs")
-        for kind, shapes in (("timed", problem.spec.timed), ("checked", problem.spec.check)):
+        for kind, shapes in (("timed", problem.timed), ("checked", problem.spec.check)):
             for shape in shapes:
                 arguments = ", ".join(f"{key}={value}" for key, value in shape.args.items())
-                rows.add_row(kind, view.plain(shape.name), view.plain(arguments))
+                rows.add_row(kind, view.plain(shape.name), view.plain(arguments or "-"))
         console.print(rows)
+        if problem.spec.backward:
+            console.print("The backward pass is always judged too.")
