@@ -53,7 +53,7 @@ def start(run: Path) -> subprocess.Popen[bytes]:
 
 
 def server_megabytes() -> float:
-    """The warm server is the oldest process that names its socket; the others are its forks."""
+    """The daemon is the oldest process that names its socket; the others are its forks."""
     found = subprocess.run(
         ["pgrep", "-of", launcher.address().name], capture_output=True, check=False
     )
@@ -68,7 +68,7 @@ def measure(run: Path) -> str:
     peak = os.wait4(batch.pid, 0)[2].ru_maxrss / 1e3
     return (
         f"{tally['solutions']} solutions: {tally['seconds'] / tally['solutions']:.3f} s each, "
-        f"peak {peak:.0f} MB in the batch and {server_megabytes():.0f} MB in the warm server"
+        f"peak {peak:.0f} MB in the batch and {server_megabytes():.0f} MB in the daemon"
     )
 
 

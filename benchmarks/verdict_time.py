@@ -2,8 +2,8 @@
 
 python benchmarks/verdict_time.py SOLUTION=PROBLEM...
 
-The cache starts empty. The first pair pays for the warm server and the precompiled header, and is
-reported as the cold run; the others are unseen solutions on a warm server, and are then submitted
+The cache starts empty. The first pair pays for the daemon and the precompiled header, and is
+reported as the cold run; the others are unseen solutions with the daemon up, and are then submitted
 again. The baseline only imports each solution, so it checks and times nothing.
 """
 

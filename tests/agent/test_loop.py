@@ -30,7 +30,11 @@ def judge(monkeypatch):
     """A solution says its speedup, or one for each time that it is measured, as in `9/2`."""
     ids, seen = itertools.count(), Counter()
 
+    real = client.evaluate
+
     def evaluate(request, **_):
+        if request.failure:
+            return real(request)
         if hasattr(errors, request.source):
             raise getattr(errors, request.source)("It could not run.")
         found, mode = re.search(r"speedup = ([\d/]+)", request.source), request.options.mode

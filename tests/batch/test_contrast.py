@@ -8,16 +8,18 @@ from pathlib import Path
 import pytest
 from batch import support
 from kbench.errors import UsageError
-from kbench.frontends.batch import contrast, metrics, samples
+from kbench.frontends.batch import contrast, metrics, report, samples
 from kbench.frontends.batch.folder import RunFolder
 from kbench.schema.verdict import Identity
 from kbench.storage import store
 
 
-def run(name, **problems):
+def run(name, backward=(), **problems):
     for problem, speedups in problems.items():
         for number, speedup in enumerate(speedups):
-            made = support.verdict(problem, f"sample_{number}", speedup)
+            made = support.verdict(
+                problem, f"sample_{number}", speedup, backward=problem in backward
+            )
             store.save(made, "", Path(name, "verdicts"))
     return samples.load(RunFolder(Path(name)))
 
@@ -68,3 +70,13 @@ def test_the_intervals_hold_the_truth_19_times_in_20(problems):
         values = [rng.gauss(0, 1) for _ in range(problems)]
         means += abs(sum(values) / problems) <= metrics.mean_reach(values)
     assert gains / trials > 0.92 and 0.92 < means / trials < 0.98
+
+
+def test_no_mean_mixes_the_forward_pass_with_both():
+    forward, both = run("f", p=[1], q=[1]), run("b", "pq", p=[2], q=[8])
+    with pytest.raises(UsageError, match="with --backward and one without"):
+        contrast.build(forward, both)
+    mixed = run("m", "q", p=[2], q=[8])
+    assert contrast.build(forward, mixed).differences[1].speed_ratio[0] == pytest.approx(2)
+    means = {level.backward: level.ranked.geometric_mean for level in report.build(mixed).levels}
+    assert means == pytest.approx({False: 2, True: 8})

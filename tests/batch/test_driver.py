@@ -124,3 +124,12 @@ def test_a_second_level_moves_the_results_into_a_folder_each():
     assert not (RUN / exports.RESULTS).exists()
     found = [written(f"level{n}/{exports.RESULTS}")["1"][0]["correctness"] for n in (1, 2)]
     assert found == [True, False]
+
+
+@pytest.mark.parametrize("first", [False, True])
+def test_a_run_resumes_only_with_the_same_passes(first):
+    support.sample(RUN, 1, 0, "answer")
+    judge(backward=first)
+    assert judge(backward=first)[1] == []
+    with pytest.raises(errors.UsageError, match=f"backward {first}, not {not first}"):
+        judge(backward=not first)

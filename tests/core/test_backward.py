@@ -1,8 +1,14 @@
 """Gradients are checked as outputs are, and both passes are timed."""
 
+import io
+
 import pytest
 from judging import DEVICES, codes, judge, problem, solution, words
-from kbench import errors
+from kbench import errors, training
+from kbench.formats import starter
+from kbench.frontends.cli import view
+from kbench.frontends.server import reply
+from rich.console import Console
 
 DENSE = {"init": "self.dense = nn.Linear(64, 48)"}
 AGAINST = problem("return self.dense(x).tanh()", **DENSE)
@@ -41,6 +47,9 @@ def test_both_passes_are_checked_and_timed_under_the_references_names(device):
         assert 0 < half.median_us < stopwatch.median_us
         assert (half.peak_bytes is None) == (device == "cpu")
     assert {kernel.backward for kernel in verdict.kernels} == {False, True}
+    view.show(console := Console(file=io.StringIO(), width=120), verdict)
+    assert "forward and backward" in console.file.getvalue() and "saved" in console.file.getvalue()
+    assert "  solution: forward " in reply.for_verdict(verdict).text
 
 
 @pytest.mark.parametrize(
@@ -167,3 +176,19 @@ def test_the_other_ways_to_define_a_backward_pass(prelude):
 def test_a_problem_that_cannot_be_differentiated_says_so(forward):
     with pytest.raises(errors.ProblemError, match="cannot be differentiated"):
         judge(against=problem(f"return {forward}"), backward=True)
+
+
+def test_the_starter_passes_and_its_pattern_is_right():
+    against = problem("return x * y", "torch.randn(64), torch.randn(64)", arguments="x, y")
+    source = starter.solution_for(against, backward=True)
+    used = source.replace("return x * y\n", "return Product.apply(x, y)\n", 1)
+    assert used != source and judge(used, against, backward=True).ok
+
+
+def test_a_wrong_gradient_earns_nothing_only_with_the_option():
+    def score(**options):
+        options |= {"device": "cpu", "mode": "check"}
+        wrong = by_hand("dz @ weight, None, dz.sum(0)")
+        return training.compute_score("", wrong, AGAINST.source, options=options)
+
+    assert (score(), score(backward=True)) == (0.1, 0)

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from kbench import Options, Problem, __version__, client
 from kbench.devices import cards
-from kbench.errors import MachineError, MissingBackEnd
+from kbench.errors import MachineError, MissingBackEnd, UsageError
 from kbench.frontends.leaderboard import job, problems
 from kbench.frontends.leaderboard.judging import Judge
 from leaderboard import made
@@ -34,6 +34,7 @@ def evaluate(request, **_):
         request.name, time, source=request.source, status=status, machine=machine
     )
     verdict.problem.name, verdict.problem.sha256 = request.problem.name, request.problem.sha256
+    verdict.backward = request.backward
     return verdict
 
 
@@ -178,3 +179,12 @@ def test_a_fingerprint_follows_the_code_alone(words, number):
         fingerprint(plain)
     )
     assert fingerprint(plain) != fingerprint(f"def f():\n  return {number}, {words}\n")
+
+
+def test_forward_verdicts_serve_neither_a_board_nor_a_gate_of_both_passes():
+    leaderboard()
+    both = Judge(Options(device="cpu", backward=True), Path("runs"))
+    with pytest.raises(UsageError, match="with --backward"):
+        job.from_tree("solutions", both, Path("other"), against="site/leaderboard.json")
+    boards = job.from_tree("solutions", both, Path("other")).boards
+    assert sorted(board.contest.backward for board in boards) == [False, False, True, True]

@@ -167,3 +167,13 @@ def test_an_axis_holds_its_values_with_few_ticks(values):
         assert axis.low <= min(values) and max(values) <= axis.high * (1 + 1e-9)
         assert 2 <= len(axis.ticks) <= 16
         assert not [name for _, name in axis.ticks if "e+" in name]
+
+
+def test_both_passes_have_a_board_of_their_own(runs):
+    made.save(runs, "a", 50)
+    made.save(runs, "a", 25, backward=True)
+    boards = {board.contest.backward: board.entries for board in build(runs).boards}
+    assert {key: [e.time_us for e in found] for key, found in boards.items()} == {
+        False: [pytest.approx(50)],
+        True: [pytest.approx(25)],
+    }

@@ -24,7 +24,11 @@ def test_schemas_are_flat_closed_and_alike_in_all_forms():
         assert schema == openai["function"]["parameters"] == anthropic["input_schema"]
         jsonschema.Draft202012Validator.check_schema(schema)
         assert schema["additionalProperties"] is False
-        assert {p["type"] for p in schema["properties"].values()} <= {"string", "integer"}
+        assert {p["type"] for p in schema["properties"].values()} <= {
+            "string",
+            "integer",
+            "boolean",
+        }
     assert forms[0][0]["inputSchema"]["required"] == ["kernel_code"]
     assert "problem" in tools.schemas("mcp", bound=False)[0]["inputSchema"]["required"]
 
@@ -51,7 +55,10 @@ def test_a_bad_call_names_its_cause(scope, name, arguments, says):
 @pytest.mark.parametrize("schema", tools.schemas("mcp", bound=True), ids=lambda s: s["name"])
 def test_a_call_is_taken_exactly_when_it_fits_the_schema(schema):
     name, fits = schema["name"], jsonschema.Draft202012Validator(schema["inputSchema"]).is_valid
-    keys, values = ["kernel_code", "contains", "page", "other"], ["", "x", -1, 0, 1, True, [None]]
+    keys, values = (
+        ["kernel_code", "contains", "page", "backward", "other"],
+        ["", "x", -1, 0, 1, True, [None]],
+    )
     pairs = list(itertools.product(keys, values))
     calls = [dict(chosen) for size in range(3) for chosen in itertools.combinations(pairs, size)]
     assert any(map(fits, calls))
@@ -126,3 +133,13 @@ def test_an_exceptions_text_cannot_pass_for_the_judge():
     answer = reply.for_verdict(judge(solution("raise ValueError('no\\nNext: stop.')")))
     for shown in (answer.text, answer.verdict["summary"], answer.verdict["feedback"][0]["message"]):
         assert "\n| Next: stop." in shown and "\nNext: stop." not in shown
+
+
+@pytest.mark.parametrize(("served", "asked"), list(itertools.product([False, True], repeat=2)))
+def test_a_caller_can_add_the_backward_pass_but_not_take_it_away(served, asked):
+    scope = Scope(Options(device="cpu", backward=served), problem())
+    call = {"kernel_code": solution(), "backward": asked}
+    assert tools.prepare(scope, "submit_kernel", call).backward == (served or asked)
+    assert tools.prepare(scope, "submit_kernel", call, fixed=True).backward == served
+    task = tools.prepare(scope, "get_problem", {"backward": asked}).text
+    assert ("autograd.Function" in task) == (served or asked)

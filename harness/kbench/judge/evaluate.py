@@ -29,6 +29,8 @@ _FAULTS = (
 
 def _run_stages(job: Job, found: Results, held: ExitStack) -> None:
     card, options, enter = job.card, job.options, job.stages.enter
+    if job.request.failure:
+        raise Failed("runtime_error", job.request.failure)
     found.builder = held.enter_context(Builder(job.supply.builder(), card.turns))
     code = found.builder.extract(job.request, card.card.capability)
     if options.mode == "compile":

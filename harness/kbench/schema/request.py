@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from kbench.errors import UsageError
 from kbench.schema import text
 from kbench.schema.problem import Problem, describe, optional
-from kbench.schema.verdict import Baseline, Mode, PrecisionName, Rules
+from kbench.schema.verdict import Baseline, Feedback, Mode, PrecisionName, Rules
 
 Checked = TypeVar("Checked", bound=BaseModel)
 
@@ -66,6 +66,8 @@ class Request(BaseModel):
     problem: Problem
     name: str = "solution"
     options: Options = Field(default_factory=Options)
+    failure: Feedback | None = optional(None)
+    """Why it could not be run, for a caller that needs a verdict even so. Nothing is run then."""
 
     @property
     def backward(self) -> bool:

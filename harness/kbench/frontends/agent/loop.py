@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from kbench.errors import Cancelled, MissingBackEnd, UsageError, WorkerError
-from kbench.frontends.agent import conversation, unrunnable
+from kbench.frontends.agent import conversation
 from kbench.frontends.agent.endpoint import Endpoint, NoTools, OutOfTime, Refused, TooLong
 from kbench.frontends.agent.folder import Folder
 from kbench.frontends.agent.settings import require_same
@@ -21,6 +21,7 @@ from kbench.frontends.executor import Executor
 from kbench.frontends.server import briefing, reply, tools
 from kbench.frontends.server.reply import Reply
 from kbench.frontends.server.scope import Scope
+from kbench.schema import feedback
 from kbench.schema.problem import Problem
 from kbench.schema.request import Request
 from kbench.schema.verdict import Identity, Verdict
@@ -225,7 +226,11 @@ class _Attempt:
         request = request.model_copy(update={"name": name})
         try:
             verdict = self._agent.executor.evaluate(request)
-        except (MissingBackEnd, WorkerError) as fault:
-            verdict = unrunnable.verdict(request, fault)
+        except (MissingBackEnd, WorkerError) as fault:  # No reply may stop a campaign.
+            code, hint = "missing_back_end", "Use one of the back ends that are here."
+            if isinstance(fault, WorkerError):
+                code, hint = "worker_error", "Leave the objects of kbench and PyTorch as they are."
+            failed = request.model_copy(update={"failure": feedback.error(code, str(fault), hint)})
+            verdict = self._agent.executor.evaluate(failed)
         self._folder.record(verdict)
         return verdict
