@@ -16,13 +16,13 @@ from pathlib import Path
 from kbench import build
 from kbench.devices import cards
 from kbench.errors import MissingBackEnd
-from kbench.formats import replies
+from kbench.formats import packed, replies
 from kbench.protocol import session
 from kbench.protocol.channel import Channel, Message
 from kbench.schema import text
 from kbench.schema.feedback import Failed, error
 from kbench.schema.request import Options
-from kbench.schema.solution import MAIN_FILE, Solution
+from kbench.schema.solution import Solution
 from kbench.schema.verdict import Build, Status
 from kbench.storage.paths import make_folder, python_command
 
@@ -42,8 +42,8 @@ def serve(connection: socket.socket) -> None:
         reply: Message
         try:
             if isinstance(command, session.Extract):
-                solution = _extract(command.source)
-                builds = Builds(solution.files[solution.main], command.options, command.arch)
+                solution = _extract(command.source, command.function)
+                builds = Builds(solution, command.options, command.arch)
                 reply = session.Extracted(solution=solution, building=builds.pending)
             elif isinstance(command, session.AwaitBuilds) and builds:
                 reply = builds.await_foretold(record=command.record)
@@ -57,9 +57,9 @@ def serve(connection: socket.socket) -> None:
         channel.post(reply)
 
 
-def _extract(submitted: str) -> Solution:
+def _extract(submitted: str, function: str | None) -> Solution:
     try:
-        return Solution(files={MAIN_FILE: replies.extract(submitted)})
+        return packed.solution(submitted, function)
     except replies.BadSource as bad:
         status: Status = "rejected" if bad.code == "source_too_large" else "invalid"
         raise Failed(status, error(bad.code, bad.message, bad.hint, bad.line)) from None
@@ -79,12 +79,12 @@ def _await_headers(*, sandboxed: bool) -> None:
 
 
 class Builds:
-    def __init__(self, source: str, options: Options, arch: str | None) -> None:
+    def __init__(self, solution: Solution, options: Options, arch: str | None) -> None:
         """`arch` is None without a card."""
-        self._source, self._options, self.arch = source, options, arch
+        self._source, self._options, self.arch = solution.files[solution.main], options, arch
         self._pool = ThreadPoolExecutor(max(min(cards.core_count() // 2, 8), 2))
         self._started: dict[str, Future[build.BuildResult]] = {}
-        self._foretold = build.predict(source)[:MAX_FORETOLD]
+        self._foretold = build.predict(self._source)[:MAX_FORETOLD]
         self._asked: list[str] = []
         self._waited = 0.0
         self.so_far = session.Builds()

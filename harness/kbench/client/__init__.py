@@ -43,7 +43,9 @@ def _ask(
         problem=request.problem.sha256,
     )
     submit = session.Submit(
-        request=request, access=access.grant(request.problem), audit_only=kind is session.Audited
+        request=request,
+        access=access.grant(request.judged_problem, options.packages),
+        audit_only=kind is session.Audited,
     )
     for last_try in (False, True):
         connection, log = launcher.connect(warm=options.warm)

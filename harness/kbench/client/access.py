@@ -4,12 +4,13 @@ names. Models are downloaded here, before the sandbox, and none of the problem's
 import ast
 import contextlib
 import hashlib
+import importlib.util
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from kbench.errors import ProblemError
+from kbench.errors import ProblemError, UsageError
 from kbench.protocol.session import Access
 from kbench.schema.problem import Problem
 
@@ -22,13 +23,17 @@ MAX_MODELS = 8
 MAX_STAMPED_FILES = 10_000
 
 
-def grant(problem: Problem) -> Access:
+def grant(problem: Problem, packages: Sequence[str] = ()) -> Access:
     named = set(re.findall(r"\bKBENCH_\w+", problem.source))
     environment = {
         n: os.environ[n] for n in sorted(named & {*os.environ}) if not _OWN_VARIABLE.fullmatch(n)
     }
     paths = {n: Path(v).absolute() for n, v in environment.items() if v and os.path.exists(v)}
-    folder = problem.folder if problem.folder and problem.folder.is_dir() else None
+    folder = problem.folder
+    if folder and not folder.is_dir():
+        raise ProblemError(f"The folder {folder} of the problem {problem.name} is not here.")
+    data = {name: folder / name for name in problem.data} if folder else {}
+    libraries = {path.name: path for path in map(_package, packages)}
     own = [*filter(None, [folder]), *paths.values()]
     models: list[Path] = []
     if "from_pretrained" in problem.source:
@@ -41,13 +46,26 @@ def grant(problem: Problem) -> Access:
         ]
         models = [_fetch(name, problem) for name in dict.fromkeys(remote[:MAX_MODELS])]
     return Access(
-        folder=folder,
+        data=data,
+        packages=libraries,
         own=tuple(own),
         environment=environment | {name: str(path) for name, path in paths.items()},
         models=tuple(models),
         hub_environment={"HF_HUB_CACHE": str(models[0].parent)} if models else {},
-        stamp=_stamp([*own, *models]),
+        stamp=_stamp([*data.values(), *paths.values(), *models, *libraries.values()]),
     )
+
+
+def _package(name: str) -> Path:
+    """Its file or folder. It is not imported."""
+    if name.isidentifier() and (found := importlib.util.find_spec(name)):
+        if place := next(
+            iter(found.submodule_search_locations or ()), found.has_location and found.origin
+        ):
+            return Path(place).absolute()
+    elif name and os.path.exists(name):
+        return Path(os.path.abspath(name))
+    raise UsageError(f"There is no package {name[:200]!r}. Install it, or give its folder.")
 
 
 def _names_in(tree: ast.Module) -> Iterator[str]:

@@ -6,28 +6,28 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from kbench.errors import ProblemError
-from kbench.formats import files
+from kbench.formats import files, folders
 from kbench.schema.problem import Problem, Spec, describe
+
+_NOT_DATA = ("model.py", "problem.toml", "mistakes.py", "solution.py")
 
 
 def read_problem(path: Path, name: str | None = None) -> Problem:
     file = path / "model.py" if path.is_dir() else path
     in_folder, toml = file.name == "model.py", file.with_name("problem.toml")
     mistakes = file.with_name("mistakes.py")
+    names = (name for name in folders.listing(file.parent) if name not in _NOT_DATA)
+    data = dict(folders.digests(file.parent, names)) if in_folder and file.exists() else {}
     problem = Problem(
         name=name or (file.parent.name if in_folder else file.stem),
         source=files.read(file, "problem"),
         spec=_read_spec(toml) if in_folder and toml.exists() else None,
         mistakes=files.read(mistakes, "problem") if in_folder and mistakes.exists() else "",
-        folder=file.parent if in_folder and _has_data(file.parent) else None,
+        folder=file.parent if data else None,
+        data=data,
     )
     problem.parse()
     return problem
-
-
-def _has_data(folder: Path) -> bool:
-    own = ("model.py", "problem.toml", "mistakes.py", "__pycache__")
-    return any(entry.name not in own for entry in folder.iterdir())
 
 
 def _read_spec(path: Path) -> Spec:

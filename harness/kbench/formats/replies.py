@@ -32,8 +32,8 @@ def bounded(text: str) -> str:
     return text[: MAX_SOURCE_BYTES + 1]
 
 
-def extract(text: str) -> str:
-    """The code that defines `ModelNew`, from a file, a fenced block or a whole chat reply."""
+def extract(text: str, entry: str = "ModelNew") -> str:
+    """The code that defines `entry`, from a file, a fenced block or a whole chat reply."""
     if len(text.encode(errors="replace")) > MAX_SOURCE_BYTES:
         raise BadSource(
             "source_too_large",
@@ -43,17 +43,21 @@ def extract(text: str) -> str:
     try:
         tree = _parse(text)
     except BadSource as error:
-        return _from_reply(chat.read(text), error)
-    _require_model_new(tree)
+        return _from_reply(chat.read(text), error, entry)
+    _require(tree, entry)
     return text
 
 
-def _from_reply(reply: chat.Reply, error: BadSource) -> str:
+def _from_reply(reply: chat.Reply, error: BadSource, entry: str) -> str:
     """`error` is that of the whole text as Python."""
     text = reply.text
     blocks = [piece for piece in reply.pieces if piece.is_python_block]
     bare = [piece for piece in reply.pieces if piece.language is None]
-    wanted = [piece for piece in blocks + bare if chat.defines_model(text, piece)]
+    wanted = [
+        piece
+        for piece in blocks + bare
+        if chat.defines_model(text, piece) or _defines(text, piece, entry)
+    ]
     wanted = wanted or blocks or [p for p in bare if _CODE.search(text[p.start : p.end])]
     if not wanted:
         raise _no_answer(reply) if reply.reasoned else error
@@ -65,9 +69,13 @@ def _from_reply(reply: chat.Reply, error: BadSource) -> str:
         except BadSource as failure:
             errors.append(failure)
             continue
-        _require_model_new(tree)
+        _require(tree, entry)
         return _with_what_it_needs(text, choice, blocks)
     raise errors[0]
+
+
+def _defines(text: str, piece: Piece, function: str) -> bool:
+    return bool(re.search(rf"(?m)^def {re.escape(function)}\(", text[piece.start : piece.end]))
 
 
 def _no_answer(reply: chat.Reply) -> BadSource:
@@ -170,6 +178,14 @@ def _bound(tree: ast.AST) -> set[str]:
         elif isinstance(node, ast.arg):
             names.add(node.arg)
     return names
+
+
+def _require(tree: ast.Module, entry: str) -> None:
+    if entry == "ModelNew":
+        _require_model_new(tree)
+    elif not {entry, "*"} & _bound(tree):
+        message = f"The source defines no function {entry}."
+        raise BadSource("no_model_new", message, "Define it with the reference's arguments.")
 
 
 def _require_model_new(tree: ast.Module) -> None:

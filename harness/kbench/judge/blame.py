@@ -42,7 +42,7 @@ _ADVICE = {
     "^PermissionError|Read-only file|^FileNotFoundError|Network is|name resolution": (
         "A solution runs in a sandbox: it has no network, and no files but its own."
     ),
-    "^ModuleNotFoundError": "A solution is one file, and can import only installed packages.",
+    "^ModuleNotFoundError": "A solution can import its own files, and installed packages.",
 }
 _PROBLEM_ADVICE = {
     "^(PermissionError|FileNotFoundError|KeyError: '(KBENCH|HF)_)|Read-only file|Network is": (

@@ -76,11 +76,9 @@ class Job:
         problems: PreparedProblems,
         stages: Stages,
     ) -> None:
-        self.request, self.options, self._access = (
-            submit.request,
-            submit.request.options,
-            submit.access,
-        )
+        sent, self._access = submit.request, submit.access
+        self.request = sent.model_copy(update={"problem": sent.judged_problem})
+        self.options, self.whole_problem = sent.options, sent.problem
         self.card, self.supply, self.problems, self.stages = card, supply, problems, stages
         self.seed = self.options.seed or secrets.token_hex(16)
         self.guards = sandbox.available_guards() if self.options.sandbox else frozenset({"limits"})

@@ -56,7 +56,8 @@ class Setting:
         return m.LoadProblem(
             source=self.problem.source,
             precision=self.precision,
-            folder=self.access.folder if with_access else None,
+            files=self.problem.files,
+            links=self.access.packages | (self.access.data if with_access else {}),
             environment=self.access.hub_environment
             | (self.access.environment if with_access else {}),
         )
@@ -69,9 +70,9 @@ class Setting:
             trial = command.model_copy(update={"try_init": self.problem.timed[0].init})
             with contextlib.suppress(Raised):
                 return _loaded(
-                    supply.worker(self.guards, access.models, on_device=on_device), trial
+                    supply.worker(self.guards, access.shared, on_device=on_device), trial
                 )
-        worker = supply.worker(self.guards, [*access.models, *access.own], on_device=on_device)
+        worker = supply.worker(self.guards, [*access.shared, *access.own], on_device=on_device)
         return _loaded(worker, self.load_command(with_access=True))
 
 
@@ -196,7 +197,7 @@ class PreparedProblem:
 
     def _start_worker(self) -> Worker:
         access, command = self.setting.access, self.setting.load_command(with_access=True)
-        worker = self._supply.worker(self.setting.guards, [*access.models, *access.own])
+        worker = self._supply.worker(self.setting.guards, [*access.shared, *access.own])
         return _loaded(worker, command.model_copy(update={"mistakes": self.problem.mistakes}))
 
     def _with_output_gradients(self, inputs: Inputs, shape: Shape, seed: int) -> Inputs:

@@ -53,7 +53,7 @@ def verdict(job: Job, found: Results) -> Verdict:
         stage="build" if status == "compile_error" and builds.errors and stage == "load" else stage,
         id=f"{now:%Y%m%d-%H%M%S-%f}"[:-3] + f"-{secrets.token_hex(4)}",
         created=now,
-        problem=Identity(name=request.problem.name, sha256=request.problem.sha256),
+        problem=Identity(name=request.problem.name, sha256=job.whole_problem.sha256),
         solution=Identity(name=request.name, sha256=sha256(request.source.encode()).hexdigest()),
         mode=options.mode,
         backward=request.backward,
@@ -111,6 +111,8 @@ def _unranked_reason(
         return "it was not timed"
     if job.options.stock_only:
         return "only the problem's own inputs were checked"
+    if job.request.problem.settings != job.whole_problem.settings and job.options.shapes:
+        return "only some of the problem's shapes were judged"
     if any(item.code == "lower_precision" for item in feedback):
         return "it computes in a lower precision than the problem's"
     reasons = [found.ownership.unranked_reason, *(figures.unconfirmed for figures in found.figures)]

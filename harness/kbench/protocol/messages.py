@@ -90,7 +90,8 @@ class LoadProblem(Command):
     source: str
     precision: str
     mistakes: str = ""
-    folder: Path | None = None
+    files: dict[str, str] = {}  # To be written into the working folder.
+    links: dict[str, Path] = {}  # To be made there.
     environment: dict[str, str] = {}
     try_init: dict[str, Any] | None = None  # Construct the reference once, to see that it can be.
 

@@ -33,12 +33,17 @@ class Stop(Message):
 class Access(Message):
     """What a problem may use of its user's machine."""
 
-    folder: Path | None = None  # Its own.
+    data: dict[str, Path] = {}  # The files of its folder, by their relative paths.
     own: tuple[Path, ...] = ()  # That folder, and what its variables name.
     environment: dict[str, str] = {}
     models: tuple[Path, ...] = ()  # From a hub. A solution may use them too.
     hub_environment: dict[str, str] = {}
     stamp: str = ""  # Changes when a file in those folders does.
+    packages: dict[str, Path] = {}  # That the user named, by the name of the file or folder.
+
+    @property
+    def shared(self) -> list[Path]:
+        return [*self.models, *self.packages.values()]
 
 
 class Accepted(Message):
@@ -117,6 +122,7 @@ class Extract(Message):
     source: str
     options: Options
     arch: str | None = None
+    function: str | None = None  # The entry point that the problem asks for.
 
 
 class Extracted(Message):

@@ -2,13 +2,16 @@
 
 import ast
 import hashlib
+import json
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from kbench.errors import ProblemError
+from kbench.errors import ProblemError, UsageError
+from kbench.schema import text
 
 
 def optional(default: Any) -> Any:
@@ -46,6 +49,12 @@ class Shape(_Strict):
     def arguments(self, device: str) -> dict[str, Any]:
         return self.args | self.cpu if device == "cpu" else self.args
 
+    def matches(self, word: str) -> bool:
+        if "=" not in word:
+            return bool(word) and self.name.startswith(word)
+        settings = {f"{key}={value}" for key, value in (self.init | self.args).items()}
+        return set(word.replace(",", " ").split()) <= settings
+
     def label(self, device: str) -> str:
         if device != "cpu" or not self.cpu:
             return self.name
@@ -65,6 +74,8 @@ class Spec(_Strict):
     """It decides the status, and kbench's own limits then only warn."""
     backward: bool = optional(False)
     """Always judge the backward pass too."""
+    entry: str | None = optional(None)
+    """A solution may be a function of this name, in place of `ModelNew`."""
 
 
 class Problem(_Strict):
@@ -74,8 +85,12 @@ class Problem(_Strict):
     spec: Spec | None = None
     mistakes: str = ""
     """Python with known wrong models. It shapes feedback only, and is no part of the hash."""
-    folder: Path | None = Field(default=None, exclude=True)
+    files: dict[str, str] = optional({})
+    """Texts that lie beside the source, for the reference and for a solution."""
+    folder: Path | None = optional(None)
     """Where its data files lie, if it has any."""
+    data: dict[str, str] = optional({})
+    """The hash of each of those, by its path below `folder`."""
 
     @classmethod
     def from_path(cls, path: str | Path, name: str | None = None) -> "Problem":
@@ -91,7 +106,8 @@ class Problem(_Strict):
             if self.spec
             else ""
         )
-        return hashlib.sha256((self.source + spec).encode()).hexdigest()
+        more = json.dumps([self.files, self.data], sort_keys=True) * bool(self.files or self.data)
+        return hashlib.sha256((self.source + spec + more).encode()).hexdigest()
 
     @property
     def timed(self) -> list[Shape]:
@@ -115,6 +131,22 @@ class Problem(_Strict):
         models = [n for n in tree.body if isinstance(n, ast.ClassDef) and n.name == "Model"]
         docstring = ast.get_docstring(tree) or (models and ast.get_docstring(models[-1])) or ""
         return " ".join(docstring.split("\n\n")[0].split())
+
+    def with_shapes(self, wanted: Sequence[str]) -> "Problem":
+        """Each is a name, the start of one, or `ARGUMENT=VALUE`. Without any, it stays whole."""
+        if not wanted:
+            return self
+        shapes, chosen = [*self.timed, *self.settings.check], list[Shape]()
+        for word in wanted:
+            found = [s for s in shapes if s.name == word] or [s for s in shapes if s.matches(word)]
+            if not found:
+                known = text.shorten("; ".join(shape.name for shape in shapes), 1000)
+                raise UsageError(f"{self.name} has no shape {word[:100]!r}. It has: {known}.")
+            chosen += found
+        timed = [shape for shape in self.settings.timed if shape in chosen]
+        check = [shape for shape in self.settings.check if shape in chosen]
+        update = {"timed": timed, "check": check} if timed else {"timed": check, "check": []}
+        return self.model_copy(update={"spec": self.settings.model_copy(update=update)})
 
     def parse(self) -> ast.Module:
         try:

@@ -47,6 +47,10 @@ class Options(BaseModel):
     """Use the daemon, and leave it running."""
     backward: bool = optional(False)
     """Judge the backward pass together with the forward pass."""
+    shapes: tuple[str, ...] = optional(())
+    """Judge only these of the problem's shapes. The verdict is then not ranked."""
+    packages: tuple[str, ...] = optional(())
+    """Further packages that both sides may import: names that this Python finds, or folders."""
 
     @property
     def cast(self) -> PrecisionName:
@@ -62,7 +66,7 @@ class Request(BaseModel):
     )
 
     source: str
-    """The solution: Python, a fenced block or a whole chat reply."""
+    """The solution: Python, a fenced block, a whole chat reply, or a packed folder."""
     problem: Problem
     name: str = "solution"
     options: Options = Field(default_factory=Options)
@@ -72,6 +76,11 @@ class Request(BaseModel):
     @property
     def backward(self) -> bool:
         return self.options.backward or self.problem.settings.backward
+
+    @property
+    def judged_problem(self) -> Problem:
+        """The problem as the options narrow it."""
+        return self.problem.with_shapes(self.options.shapes)
 
     @classmethod
     def from_text(
@@ -95,14 +104,19 @@ class Request(BaseModel):
 
     @classmethod
     def from_file(
-        cls, path: str | Path, problem: str | Path | Problem | None = None, **options: Any
+        cls,
+        path: str | Path,
+        problem: str | Path | Problem | None = None,
+        *,
+        entry: str | None = None,
+        **options: Any,
     ) -> "Request":
-        """As `from_text`. A folder stands for its `solution.py`."""
-        from kbench.formats import catalog, files, replies
+        """As `from_text`. `path` is a file or a folder, and `entry` is `[FILE::]FUNCTION`."""
+        from kbench.formats import catalog, folders
 
         path = Path(path).absolute()
+        source = folders.read_solution(path, entry)
         path = path / "solution.py" if path.is_dir() else path
-        source = files.read(path, "solution", limit=replies.MAX_READ_BYTES)
         name = path.parent.name if path.name == "solution.py" else path.stem
         options.setdefault("name", text.normalise(name))
         return cls.from_text(source, problem or catalog.infer(source, path), **options)

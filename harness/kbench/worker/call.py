@@ -13,6 +13,8 @@ from torch.utils._pytree import tree_map_only
 
 from kbench.protocol.layout import Layout
 from kbench.protocol.messages import Arguments, Arm
+from kbench.worker.entry import Function
+from kbench.worker.errors import whose
 from kbench.worker.outputs import NoGradient, flatten
 from kbench.worker.weights import named_tensors
 
@@ -77,6 +79,11 @@ class Call:
                     self._sources[f"{name}.grad"] = (x.requires_grad_(), tuple(x.shape))
             self._sources |= {f"{name}.grad": p for name, p in program.parameters.items()}
         self._args, self._kwargs = template.fill(self.inputs)
+        self.has_destinations = False
+        if isinstance(program.forward, Function):
+            with whose(user=True):
+                self._kwargs |= (extra := program.forward.extra_arguments(self._args))
+            self.has_destinations = bool(extra)
         self._result: object = None
         self._found: list[tuple[str, Any]] = []
 

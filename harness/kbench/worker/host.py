@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,8 @@ from kbench.devices.base import Device, Region
 from kbench.protocol import messages as m
 from kbench.protocol.channel import Channel, Message
 from kbench.protocol.layout import Layout
-from kbench.worker import extensions, guards, jit_cache, outputs, setup
+from kbench.schema.solution import MODEL_CLASS
+from kbench.worker import entry, extensions, guards, jit_cache, outputs, setup
 from kbench.worker.call import Call, Program
 from kbench.worker.errors import BuildFailed, whose
 from kbench.worker.weights import Draft, Weight
@@ -42,11 +42,10 @@ class ModelHost:
         os.environ.update(command.environment)
         setup.set_flags(command.precision)
         extensions.install(self._request_build)
-        if command.folder:
-            for entry in command.folder.iterdir():
-                if not os.path.lexists(entry.name):
-                    Path(entry.name).symlink_to(entry)
-            sys.path.append(os.getcwd())
+        if command.files or command.links:
+            entry.write({name: content.encode() for name, content in command.files.items()})
+            entry.link(command.links)
+            entry.import_from(Path.cwd())
         setup.seed(setup.WEIGHT_SEED)
         with whose(user=True):
             self._problem = setup.execute(command.source, Path.cwd() / setup.PROBLEM_FILE)
@@ -59,19 +58,23 @@ class ModelHost:
             self._new_draft(command.try_init)
 
     def load_solution(self, command: m.LoadSolution) -> m.Loaded:
-        """Import the solution. As in KernelBench, it sees the problem's names."""
+        """Import the solution. As in KernelBench, a `ModelNew` sees the problem's names."""
         solution, self._is_reference = command.solution, False
         for descriptor in self._channel.take_descriptors():
             jit_cache.restore(descriptor)
         self._packages = setup.native_packages()
         names = {k: value for k, value in vars(self._problem).items() if k != solution.entry}
+        names = names if solution.entry == MODEL_CLASS else {}
         with whose(user=True):
-            module = setup.execute(solution.files[solution.main], Path.cwd() / solution.main, names)
-            self._class = getattr(module, solution.entry, None)
+            module = entry.load(solution, names)
+            found: Any = getattr(module, solution.entry, None)
+            is_model = solution.entry == MODEL_CLASS or isinstance(found, type)
+            function = (found, self._problem, solution.destinations)
+            self._class = found if is_model else lambda *_: entry.Function(*function)
             own = [value for name, value in vars(module).items() if name not in names]
             backward = any(map(setup.has_own_backward, own))
         registers = re.search(r"\bregister_autograd\(|autograd::Function\s*<", solution.text)
-        return m.Loaded(found=callable(self._class), defines_backward=backward or bool(registers))
+        return m.Loaded(found=callable(found), defines_backward=backward or bool(registers))
 
     def save_jit_cache(self, command: m.SaveJitCache) -> None:
         jit_cache.save(*self._channel.take_descriptors())
@@ -121,6 +124,8 @@ class ModelHost:
                 self._device.synchronize()
             del passes, work
         self._call = Call(self._program, command, command.arguments, self._view)
+        if self._call.has_destinations:
+            self._device.synchronize()
         self._bands = guards.Bands() if command.guarded and guards.possible() else None
         setup.seed(setup.WEIGHT_SEED)
         self.spin_s = self._runner.spin_s

@@ -26,12 +26,14 @@ CASTS = {
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout")
 
 
-def execute(source: str, path: Path, names: Mapping[str, Any] | None = None) -> ModuleType:
+def execute(
+    source: str, path: Path, names: Mapping[str, Any] | None = None, package: str | None = None
+) -> ModuleType:
     """Run source as a module with a real file, which Triton and transformers both read."""
     path.write_text(source, encoding="utf-8")
     module = sys.modules[path.stem] = ModuleType(path.stem)
     vars(module).update({k: v for k, v in (names or {}).items() if not k.startswith("__")})
-    module.__file__ = str(path)
+    module.__file__, module.__package__ = str(path), package
     exec(compile(source, path, "exec", dont_inherit=True), vars(module))
     return module
 

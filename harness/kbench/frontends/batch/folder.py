@@ -31,6 +31,7 @@ class Settings(Record):
     precision: PrecisionName
     stock_only: bool
     backward: bool = False
+    shapes: tuple[str, ...] = ()
 
 
 class Listed(Record):

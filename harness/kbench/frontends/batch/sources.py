@@ -9,7 +9,8 @@ from pathlib import Path
 
 from kbench.errors import KbenchError, UsageError
 from kbench.formats import catalog, datasets, files
-from kbench.formats.replies import MAX_READ_BYTES, bounded
+from kbench.formats.folders import read_solution
+from kbench.formats.replies import bounded
 from kbench.frontends import sent
 from kbench.frontends.batch.folder import VERDICTS
 from kbench.schema import text
@@ -99,16 +100,22 @@ class _Finder:
                 path = Path(parent, file)
                 named = path.parent if file.lower() == store.SOURCE else path.with_suffix("")
                 name = named.resolve().name if named == root else str(named.relative_to(root))
-                yield self.in_file(path, name)
+                yield self.in_file(path, name, whole=named == path.parent and named != root)
+            if store.SOURCE in names:  # The folders beside it are its own, unless they hold others.
+                own = "__init__.py" if Path(parent) == root else ""
+                folders[:] = [
+                    f for f in folders
+                    if not Path(parent, f, own).exists() or any(Path(parent, f).rglob(store.SOURCE))
+                ]  # fmt: skip
         for error in unreadable:
             fault = UsageError(f"Cannot read the folder {error.filename}: {error.strerror}.")
             yield Skipped(text.normalise(str(error.filename)), "", fault)
 
-    def in_file(self, path: Path, name: str) -> Job | Skipped:
+    def in_file(self, path: Path, name: str, *, whole: bool = False) -> Job | Skipped:
         def read() -> str:
             if path.exists() and not path.is_file():  # Opening a pipe would wait for ever.
                 raise UsageError(f"Cannot read the solution {path}: it is not a regular file.")
-            return bounded(files.read(path, "solution", limit=MAX_READ_BYTES))
+            return read_solution(path.parent if whole and path.name == store.SOURCE else path)
 
         placed = catalog.named_by(path, self._known)
         if placed:  # `add_rmsnorm/tuned` is called `tuned`, as by `kbench submit`.

@@ -40,6 +40,14 @@ BackwardOption = Annotated[
 StockOnlyOption = Annotated[
     bool, Option("--stock-only", help="Check the problem's own inputs alone.")
 ]
+ShapeOption = Annotated[
+    list[str] | None,
+    Option("--shape", metavar="NAME|AXIS=SIZE", help="Judge only these shapes, without ranking."),
+]
+PackageOption = Annotated[
+    list[str] | None,
+    Option("--package", metavar="NAME|PATH", help="A further package that solutions may import."),
+]
 StockBuildOption = Annotated[bool, Option("--stock-build", help="Build as PyTorch does.")]
 
 

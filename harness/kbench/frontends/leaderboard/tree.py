@@ -1,4 +1,4 @@
-"""Read `<problem>/<name>/solution.py` files from a folder or a git revision, and nothing else.
+"""Read the solutions' folders, `<problem>/<name>`, from a folder or a git revision.
 
 A tree may come from a stranger. No link in it is followed, and a revision is read from git's
 objects, so none of its files ever lies on the disk.
@@ -14,13 +14,14 @@ from functools import partial
 from pathlib import Path
 
 from kbench.errors import MachineError, UsageError
-from kbench.formats import files
-from kbench.formats.replies import MAX_READ_BYTES, bounded
+from kbench.formats import files, folders
+from kbench.formats.replies import MAX_READ_BYTES
 from kbench.frontends.leaderboard.entries import label
 from kbench.schema import text
 from kbench.storage import store
 
 FOLDER = Path("solutions")
+_MAX_DEPTH = 100
 _DEVICE = re.compile(r"^#[ \t]*device:[ \t]*(cpu|cuda)[ \t]*$", re.M)
 # A path below the tree, and how to read it. None for a link, a submodule or a special file.
 _File = tuple[tuple[str, ...], Callable[[], bytes] | None]
@@ -59,18 +60,29 @@ def read(place: str, folder: Path = FOLDER) -> Tree:
     """The tree in the folder `place`, or else in `folder` at the git revision `place`."""
     on_disk = os.path.isdir(place)
     tree = Tree()
-    for parts, content in _on_disk(Path(place)) if on_disk else _in_git(place, folder):
+    found = list(_on_disk(Path(place)) if on_disk else _in_git(place, folder))
+    beside: dict[tuple[str, ...], list[tuple[str, Callable[[], bytes]]]] = {
+        parts[:2]: [] for parts, content in found if content and parts[2:] == (store.SOURCE,)
+    }
+    for parts, content in sorted(found, key=lambda file: file[0]):
+        if content and parts[:2] in beside and folders.counts(parts[2:]):
+            beside[parts[:2]] += [("/".join(parts[2:]), content)] * (parts[2:] != (store.SOURCE,))
+    for parts, content in found:
         path = label(str(Path(place if on_disk else folder, *parts)))
         if parts and (content is None or parts[-1].endswith(".py")):
             tree.problems.add(label(parts[0]))
         if content is None:
             tree.skipped.append(f"{path} is not a plain file or folder, so it was not read.")
         elif len(parts) == 3 and parts[2] == store.SOURCE:
-            source = bounded(text.normalise(files.decode(content())))
+            try:
+                source = folders.pack(text.normalise(files.decode(content())), beside[parts[:2]])
+            except ValueError as error:
+                tree.skipped.append(label(f"{path} was not read: {error}.", 1000))
+                continue
             solution = Solution(label(parts[0]), label(parts[1]), source)
             if tree.solutions.setdefault(solution.key, solution) is not solution:
                 tree.skipped.append(f"{path} has a name that reads like another solution's.")
-        elif parts[-1].endswith(".py"):
+        elif parts[-1].endswith(".py") and parts[:2] not in beside:
             tree.skipped.append(f"{path} is not at <problem>/<name>/{store.SOURCE}.")
     return tree
 
@@ -85,7 +97,7 @@ def _on_disk(folder: Path, parts: tuple[str, ...] = ()) -> Iterator[_File]:
             yield (*parts, path.name), None
         elif path.is_file():
             yield (*parts, path.name), partial(_file, path)
-        elif len(parts) < 3:
+        elif len(parts) < _MAX_DEPTH:
             yield from _on_disk(path, (*parts, path.name))
 
 

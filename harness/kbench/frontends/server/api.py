@@ -44,6 +44,8 @@ class Submission(Record):
     stock_build: bool = False
     backward: bool | None = None
     """Check the gradients too, and time both passes together."""
+    shapes: tuple[str, ...] = Field(default=(), max_length=100)
+    """Judge only these of the problem's shapes."""
 
 
 class Batch(Record):

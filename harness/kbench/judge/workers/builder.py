@@ -24,7 +24,12 @@ class Builder:
         self._channel.close()
 
     def extract(self, request: Request, arch: str | None) -> Solution:
-        command = session.Extract(source=request.source, options=request.options, arch=arch)
+        command = session.Extract(
+            source=request.source,
+            options=request.options,
+            arch=arch,
+            function=request.problem.settings.entry,
+        )
         extracted = self._ask(command, session.Extracted)
         self.building = extracted.building
         return extracted.solution

@@ -47,7 +47,7 @@ class SolutionLoader:
             command = m.LoadSolution(solution=self._solution)
             loaded = worker.ask(command, m.Loaded, [archive.fileno()])
         if not loaded.found:
-            message = f"After the source has run, there is no class {self._solution.entry}."
+            message = f"After the source has run, it does not define {self._solution.entry}."
             hint = "Define it at the top level, not inside a function or a main block."
             raise Failed("invalid", error("no_model_new", message, hint))
         self._defines_backward = loaded.defines_backward

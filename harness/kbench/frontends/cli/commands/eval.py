@@ -58,6 +58,8 @@ def evaluate_all(
     compile_only: shared.CompileOnlyOption = False,
     check_only: shared.CheckOnlyOption = False,
     stock_only: shared.StockOnlyOption = False,
+    shape: shared.ShapeOption = None,
+    package: shared.PackageOption = None,
     stock_build: shared.StockBuildOption = False,
     backward: shared.BackwardOption = False,
     sandbox: shared.SandboxOption = True,
@@ -81,6 +83,8 @@ def evaluate_all(
         stock_build=stock_build,
         backward=backward,
         sandbox=sandbox,
+        shapes=tuple(shape or ()),
+        packages=tuple(package or ()),
     )
     if problem and problem_column:
         raise UsageError("Pass --problem or --problem-column, not both.")

@@ -18,8 +18,13 @@ def register(app: Typer) -> None:
 
 
 def submit(
-    solution: Annotated[Path, Argument(help="A file that defines ModelNew, or - for stdin.")],
+    solution: Annotated[Path, Argument(help="A file, a folder, or - for stdin.")],
     problem: shared.ProblemOption = None,
+    entry: Annotated[
+        str | None, Option(metavar="[FILE::]NAME", help="The function or class to judge.")
+    ] = None,
+    shape: shared.ShapeOption = None,
+    package: shared.PackageOption = None,
     device: shared.DeviceOption = "auto",
     as_json: shared.JsonOption = False,
     timeout: shared.TimeoutOption = 120,
@@ -60,11 +65,15 @@ def submit(
         "stock_build": stock_build,
         "sandbox": sandbox,
         "warm": warm,
+        "shapes": tuple(shape or ()),
+        "packages": tuple(package or ()),
     }
+    if entry and str(solution) == "-":
+        raise UsageError("--entry needs a file or a folder.")
     if server is None:
-        verdict, source = _judge_here(solution, problem, options)
+        verdict, source = _judge_here(solution, entry, problem, options)
     else:
-        verdict, source = _judge_at(server, solution, problem, options)
+        verdict, source = _judge_at(server, solution, entry, problem, options)
 
     if as_json:  # Shown before it is stored, so that a full disk does not lose it.
         print(verdict.model_dump_json(indent=1), flush=True)
@@ -86,7 +95,7 @@ def submit(
 
 
 def _judge_here(
-    solution: Path, problem: str | None, options: dict[str, Any]
+    solution: Path, entry: str | None, problem: str | None, options: dict[str, Any]
 ) -> "tuple[Verdict, str]":
     from kbench.formats import files
     from kbench.frontends.cli import progress
@@ -96,13 +105,13 @@ def _judge_here(
     if str(solution) == "-":
         request = Request.from_text(files.decode(sys.stdin.buffer.read()), problem, **options)
     else:
-        request = Request.from_file(solution, problem, **options)
+        request = Request.from_file(solution, problem, entry=entry, **options)
     with progress.live() as report:
         return Executor().evaluate(request, report), request.source
 
 
 def _judge_at(
-    server: str, solution: Path, problem: str | None, options: dict[str, Any]
+    server: str, solution: Path, entry: str | None, problem: str | None, options: dict[str, Any]
 ) -> "tuple[Verdict, str]":
     from kbench.formats import catalog, files
     from kbench.frontends.cli import progress
@@ -111,15 +120,17 @@ def _judge_at(
     from kbench.schema.request import Options, Request
 
     chosen = {key: value for key, value in options.items() if value != getattr(Options(), key)}
-    if chosen.keys() & {"seed", "sandbox", "warm"}:
-        raise UsageError("--seed, --no-sandbox and --no-warm cannot be used with --server.")
+    if chosen.keys() & {"seed", "sandbox", "warm", "packages"}:
+        raise UsageError(
+            "--seed, --package, --no-sandbox and --no-warm cannot be used with --server."
+        )
     if problem and Path(problem).is_file():
         raise UsageError("With --server, --problem is a name that the server knows, not a path.")
     unknown = Problem(name="", source="")  # The file is read as ever; the server has the problem.
     if str(solution) == "-":
         path, read = None, Request.from_text(files.decode(sys.stdin.buffer.read()), unknown)
     else:
-        path, read = solution.absolute(), Request.from_file(solution, unknown)
+        path, read = solution.absolute(), Request.from_file(solution, unknown, entry=entry)
     if problem is None and path:
         file = path / "solution.py" if path.is_dir() else path
         problem = catalog.named_by(file, catalog.names())  # The server cannot see the folders.

@@ -1,0 +1,93 @@
+"""Put a solution's files in the working folder, and make a model of an entry point that is a
+function."""
+
+import base64
+import inspect
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path, PurePosixPath
+from types import ModuleType
+from typing import Any
+
+from torch import Tensor, nn
+
+from kbench.schema.solution import MAIN_FILE, Solution
+from kbench.worker import setup
+
+_PACKAGE = "kbench_files"  # The working folder, so that relative imports work.
+
+
+def link(paths: Mapping[str, Path]) -> None:
+    for name, target in paths.items():
+        if not os.path.lexists(name):
+            Path(name).parent.mkdir(parents=True, exist_ok=True)
+            Path(name).symlink_to(target)
+
+
+def write(files: Mapping[str, bytes]) -> None:
+    """They take the place of the problem's files and modules of the same names."""
+    for name, content in files.items():
+        Path(name).unlink(missing_ok=True)
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_bytes(content)
+    tops = {name.split("/")[0].removesuffix(".py") for name in files}
+    for name in [name for name in sys.modules if name.split(".")[0] in tops]:
+        if str(vars(sys.modules[name]).get("__file__")).startswith(os.getcwd()):
+            del sys.modules[name]
+    sys.path_importer_cache.pop(os.getcwd(), None)
+
+
+def import_from(folder: Path) -> None:
+    sys.path.insert(0, str(folder))
+
+
+def load(solution: Solution, names: Mapping[str, Any]) -> ModuleType:
+    main, source = PurePosixPath(solution.main), solution.files[solution.main]
+    if solution.main == MAIN_FILE and len(solution.files) + len(solution.data) == 1:
+        return setup.execute(source, Path.cwd() / MAIN_FILE, names)
+    write(
+        {name: content.encode() for name, content in solution.files.items()}
+        | {name: base64.b64decode(content) for name, content in solution.data.items()}
+    )
+    import_from(Path.cwd())
+    import_from(Path.cwd() / main.parent)
+    sys.modules[_PACKAGE] = ModuleType(_PACKAGE)
+    sys.modules[_PACKAGE].__path__ = [os.getcwd()]
+    package = ".".join([_PACKAGE, *main.parent.parts])
+    return setup.execute(source, Path.cwd() / main.with_name(MAIN_FILE), names, package)
+
+
+class Function(nn.Module):
+    """The problem's `allocate_outputs` and `name_outputs` say what its outputs are."""
+
+    def __init__(
+        self, function: Callable[..., Any], problem: ModuleType, destinations: bool | None
+    ) -> None:
+        super().__init__()
+        self._function, self._destinations = function, destinations
+        self._allocate = getattr(problem, "allocate_outputs", None)
+        self._name = getattr(problem, "name_outputs", lambda result: result)
+
+    def extra_arguments(self, arguments: Sequence[Any]) -> dict[str, Any]:
+        """Made before the call, so that their allocation is not timed."""
+        if self._destinations is None:
+            self._destinations = _takes_destinations(self._function, len(arguments))
+        if not self._destinations or not self._allocate:
+            return {}
+        return {"kbench_outputs": self._allocate(*arguments)}
+
+    def forward(self, *args: Any, kbench_outputs: Sequence[Tensor] = (), **kwargs: Any) -> Any:
+        result = self._function(*args, *kbench_outputs, **kwargs)
+        return self._name(kbench_outputs or result)
+
+
+def _takes_destinations(function: Callable[..., Any], inputs: int) -> bool:
+    try:
+        inspect.signature(function).bind(*range(inputs))
+    except TypeError:
+        return True
+    except ValueError:  # It is compiled. pybind11 puts the signature in the docstring.
+        first = (function.__doc__ or "").split("\n")[0]
+        return " -> " not in first or first.endswith(" -> None")
+    return False
