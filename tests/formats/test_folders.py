@@ -122,7 +122,7 @@ def test_shapes_are_picked():
     shapes = [Shape(name=name, args={"n": n}) for name, n in (("small", 64), ("large", 640))]
     both = Problem(name="p", source=source, spec=Spec(schema_version=1, timed=shapes))
     verdict = judge(solution("return x.relu()[:64]"), both, shapes=("n=64",))
-    assert verdict.ok and [case.name for case in verdict.cases] == ["small"]
+    assert verdict.ok and [c.name for c in verdict.cases if c.kind == "stock"] == ["small"]
     assert verdict.problem.sha256 == both.sha256
     with pytest.raises(UsageError, match="It has: small; large"):
         judge(against=both, shapes=("n=6",))
