@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from kbench.devices.base import Reading
 from kbench.judge.profiling import ownership
-from kbench.judge.timing import agreement
+from kbench.judge.timing import agreement, measure
 from kbench.judge.timing.agreement import NullCallOverhead, Pair, Samples
 from kbench.judge.workers.snapshots import Early
 from kbench.protocol.messages import Launch, Profiled
@@ -215,3 +215,24 @@ def test_rounds_that_met_another_context_are_left_out():
     assert EMPTY.by_judge(Samples(readings=rounds)) == [53] * 4
     empty = [Reading(290, 400)] * 2 + [Reading(600, 400)] * 4
     assert NullCallOverhead.of(Samples([3.0], empty, [[3.0]])).call_us == 290
+
+
+@pytest.mark.parametrize(
+    ("solution", "calls", "spent", "enough"),
+    [
+        ([1000, 1500], 8, 0.01, True),  # Clearly slower.
+        ([50, 50.1], 8, 0.01, False),
+        ([50, 50.1], 8, 0.2, True),
+        ([50, 55], 8, 0.2, False),
+        ([50, 55], 20, 0.5, True),
+        ([95, 105], 20, 0.5, False),  # Is it faster at all?
+        ([95, 105], 20, 0.8, True),
+        ([30, 60], 20, 0.8, False),  # A busy host.
+        ([30, 60], 20, 2.1, True),
+    ],
+)
+def test_when_measuring_stops(solution, calls, spent, enough):
+    clock = SimpleNamespace(offset_us=0.25, budget_s=0.4, close_budget_s=0.7)
+    sides = Samples([100, 100.1] * 5), Samples(solution * 5)
+    measured = measure.Measurement(None, SimpleNamespace(overhead=EMPTY), *sides, calls)
+    assert measure._enough(measured, clock, spent) == enough

@@ -20,6 +20,7 @@ _FEWEST_CALLS = 4
 MAX_CALLS = 2000
 _QUICK_S = 0.15  # After this long, an interval of `_FAIR` is good enough.
 _FAIR = 0.015
+_VAGUE, _VAGUE_S = 1.5, 2.0  # An interval whose ends differ by this factor gets this long.
 CLEARLY_SLOWER = 0.5  # Below this speedup there is no gain to forge, and no need for precision.
 LONG_US = 20_000  # A call of this length needs no warming up.
 _SLOW_S = 30  # For one shape, whatever the number.
@@ -93,6 +94,8 @@ def _enough(m: Measurement, clock: Clock, spent: float) -> bool:
         return long_enough and (high - low) / 2 <= _FAIR * value
     if m.calls >= MAX_CALLS or stats.narrow_enough(reference, solution):
         return True
+    if high > _VAGUE * low:
+        return spent > _VAGUE_S
     if low <= 1 <= high:
         return spent > clock.close_budget_s
     fair = spent > _QUICK_S and stats.narrow_enough(reference, solution, _FAIR)
