@@ -9,6 +9,7 @@ import pytest
 from judging import judge, problem, solution
 from kbench import Problem, errors
 from kbench.client import access
+from kbench.frontends import sent
 
 PLACES = {
     "import": lambda line: problem(prelude=line),
@@ -105,3 +106,17 @@ def test_it_gets_the_variables_that_it_names_and_their_paths(outside, monkeypatc
     against = problem(forward, prelude="import os")
     assert judge(solution("return x * 3"), against).ok
     assert access.grant(against).environment == {"KBENCH_SCALE": str(outside / "scale.txt")}
+
+
+def test_one_that_came_with_a_request_gets_no_variable_and_no_download(monkeypatch):
+    def download(name, *, local_files_only=False, **_):
+        assert local_files_only
+        raise FileNotFoundError(name)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    monkeypatch.setenv("KBENCH_WEIGHTS", "secret")
+    own = problem("return x  # KBENCH_WEIGHTS")
+    assert access.grant(own).environment == {"KBENCH_WEIGHTS": "secret"}
+    assert access.grant(sent.problem("p", own.source)).environment == {}
+    with pytest.raises(errors.ProblemError, match="nothing is downloaded"):
+        access.grant(sent.problem("p", own.source + "\nAny.from_pretrained('some/model')"))

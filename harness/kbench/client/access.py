@@ -25,6 +25,8 @@ MAX_STAMPED_FILES = 10_000
 
 def grant(problem: Problem, packages: Sequence[str] = ()) -> Access:
     named = set(re.findall(r"\bKBENCH_\w+", problem.source))
+    if problem.is_sent:  # Its author is not the machine's user.
+        named.clear()
     environment = {
         n: os.environ[n] for n in sorted(named & {*os.environ}) if not _OWN_VARIABLE.fullmatch(n)
     }
@@ -98,6 +100,11 @@ def _fetch(name: str, problem: Problem) -> Path:
     with contextlib.suppress(OSError):
         if has_weights(snapshot := hub.snapshot_download(name, local_files_only=True)):
             return Path(snapshot).parents[1]
+    if problem.is_sent:
+        raise ProblemError(
+            f"The problem {problem.name} needs the model {name}, and nothing is downloaded for a "
+            f"problem that came with a request. Run `hf download {name}` on the judging machine."
+        )
     try:
         for weights in ("*.safetensors", "pytorch_model*.bin"):
             snapshot = hub.snapshot_download(

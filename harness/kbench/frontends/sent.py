@@ -9,9 +9,8 @@ import threading
 
 from kbench.errors import ProblemError
 from kbench.schema import text
-from kbench.schema.problem import Problem
+from kbench.schema.problem import SENT, Problem
 
-PREFIX = "sent:"
 MAX_CHARACTERS = 256 * 1024
 _parsing = threading.Lock()  # Python 3.11's parser can fail when two threads run it at once.
 
@@ -27,7 +26,7 @@ def problem(name: str | None, source: str) -> Problem:
     source = text.normalise(source)
     name = " ".join(text.printable(own_name(name or "")).split())[:150]
     name = name or hashlib.sha256(source.encode()).hexdigest()[:12]
-    found = Problem(name=PREFIX + name, source=source)
+    found = Problem(name=SENT + name, source=source)
     try:
         with _parsing:
             found.parse()
@@ -37,4 +36,4 @@ def problem(name: str | None, source: str) -> Problem:
 
 
 def own_name(name: str) -> str:
-    return name.removeprefix(PREFIX)
+    return name.removeprefix(SENT)

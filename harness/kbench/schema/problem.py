@@ -13,6 +13,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from kbench.errors import ProblemError, UsageError
 from kbench.schema import text
 
+SENT = "sent:"  # Starts the name of a problem that came with a request.
+
 
 def optional(default: Any) -> Any:
     """A field that is left out of dumps while unused, so that stored hashes of requests hold."""
@@ -98,6 +100,10 @@ class Problem(_Strict):
         from kbench.formats import native
 
         return native.read_problem(Path(path).absolute(), name)
+
+    @property
+    def is_sent(self) -> bool:
+        return self.name.startswith(SENT)
 
     @property
     def sha256(self) -> str:

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from kbench.errors import UsageError
 from kbench.formats.replies import MAX_SOURCE_BYTES
-from kbench.frontends import sent
 from kbench.frontends.batch.folder import VERDICTS
 from kbench.frontends.leaderboard.entries import contest_of, entry_of, label
 from kbench.frontends.leaderboard.schema import Contest, Entry
+from kbench.schema.problem import SENT
 from kbench.schema.verdict import Machine, Verdict
 from kbench.storage import store
 
@@ -32,7 +32,7 @@ def read_all(runs: Path) -> tuple[list[Stored], list[str]]:
     for folder in store.find(runs):
         try:
             verdict = store.load(folder)
-            if verdict.mode == "full" and not verdict.problem.name.startswith(sent.PREFIX):
+            if verdict.mode == "full" and not verdict.problem.name.startswith(SENT):
                 found.append(summarise(verdict, folder, runs))
         except UsageError as error:
             skipped.append(label(str(error), 1000))

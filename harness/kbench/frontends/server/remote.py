@@ -63,7 +63,7 @@ class RemoteExecutor(Executor):
         fields |= options.model_dump(exclude_defaults=True) | {"backward": options.backward}
         fields |= {"kernel_code": request.source, "name": request.name, "problem": problem.name}
         obstacle = ""
-        if not problem.name.startswith(sent.PREFIX):
+        if not problem.is_sent:
             try:
                 verdict = self._server.judge(fields, progress)
                 if verdict.problem.sha256 == problem.sha256:
