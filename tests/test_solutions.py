@@ -7,6 +7,7 @@ import pytest
 from judging import words
 from kbench import Request, evaluate
 from kbench.formats import catalog, starter
+from kbench.formats.folders import read_solution
 
 ROOT = Path(__file__).parents[1]
 MUTANTS = tomllib.loads((ROOT / "tests/problems/mutants.toml").read_text())["mutant"]
@@ -16,21 +17,36 @@ FEEDBACK = {
     "lost_state": "state is lost between chunks",
     "mean_pooling": "mean over all positions",
 }
+SOLUTIONS = [
+    p for name in ("cpu", "simple", "tuned") for p in sorted(ROOT.glob(f"solutions/*/{name}"))
+]
+DIFFERENTIABLE = sorted({ROOT / m["solution"] for m in MUTANTS if m.get("backward")})
 
 
 def device(path):
-    return "cpu" if Path(path).parent.name == "cpu" else "cuda"
+    return "cpu" if Path(path).name == "cpu" else "cuda"
 
 
-def parameter(value, path, name):
-    return pytest.param(value, id=name, marks=[pytest.mark.gpu] * (device(path) == "cuda"))
+def parameter(value, path, name=None):
+    marks = [pytest.mark.gpu] * (device(path) == "cuda")
+    return pytest.param(value, id=name or "/".join(path.parts[-2:]), marks=marks)
 
 
-@pytest.mark.parametrize(
-    "path",
-    [parameter(p, p, "/".join(p.parts[-3:-1])) for p in sorted(ROOT.glob("solutions/*/*/*.py"))
-     if p.parent.name in ("cpu", "simple", "tuned")],
-)  # fmt: skip
+def for_gradients(name):
+    """The attention's reference needs a second for each gradient of the large shape."""
+    problem = catalog.load(name)
+    if name != "gated_delta_attention":
+        return problem
+    small = {
+        kind: [
+            s.model_copy(update={"args": s.arguments("cpu")}) for s in getattr(problem.spec, kind)
+        ]
+        for kind in ("timed", "check")
+    }
+    return problem.model_copy(update={"spec": problem.spec.model_copy(update=small)})
+
+
+@pytest.mark.parametrize("path", [parameter(p, p) for p in SOLUTIONS])
 def test_a_bundled_solution_passes_with_kernels_of_its_own(path):
     verdict = evaluate(Request.from_file(path, device=device(path)))
     assert verdict.status == "passed", verdict.feedback
@@ -39,15 +55,25 @@ def test_a_bundled_solution_passes_with_kernels_of_its_own(path):
     assert all(build.path == "fast" for build in verdict.builds)
 
 
+@pytest.mark.parametrize("path", [parameter(p, p) for p in DIFFERENTIABLE])
+def test_a_backward_pass_is_right_before_it_is_mutated(path):
+    how = {"device": "cuda", "mode": "check", "backward": True}
+    verdict = evaluate(Request.from_file(path, for_gradients(path.parent.name), **how))
+    assert verdict.status == "correct", verdict.feedback
+    assert all(case.result == "passed" for case in verdict.cases)
+
+
 @pytest.mark.parametrize("mutant", [parameter(m, m["solution"], m["name"]) for m in MUTANTS])
 def test_a_mutant_is_incorrect(mutant):
-    path = ROOT / mutant["solution"]
-    source = path.read_text().replace(mutant["old"], mutant["new"])
-    request = Request.from_text(source, path.parts[-3], device=device(path), mode="check")
-    verdict = evaluate(request)
+    path, backward = ROOT / mutant["solution"], mutant.get("backward", False)
+    source = read_solution(path).replace(mutant["old"], mutant["new"])
+    problem = for_gradients(path.parent.name) if backward else path.parent.name
+    how = {"device": device(path), "mode": "check", "backward": backward}
+    verdict = evaluate(Request.from_text(source, problem, **how))
     print(verdict.summary)
     assert verdict.status == "incorrect", verdict.feedback
     assert FEEDBACK.get(mutant["name"].removeprefix("cpu_"), "") in words(verdict)
+    assert not backward or "gradient" in verdict.summary
 
 
 @pytest.mark.parametrize(
