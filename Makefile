@@ -33,7 +33,7 @@ lint: $(VENV)/installed-dev
 
 # Needs nvcc, but no GPU.
 compile: $(VENV)/installed
-	@for solution in $$(grep -l cuda_sources solutions/*/*/solution.py); do \
+	@for solution in $$(grep -lE 'cuda_sources|extra_cuda_cflags' solutions/*/*/solution.py); do \
 		$(KBENCH) submit --compile-only $$solution || exit; \
 	done
 

@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 
 from kbench import Options
+from kbench.formats import packed
 from kbench.frontends.leaderboard import gate, judging, tree
 from kbench.storage.paths import bundled
 
@@ -44,9 +45,9 @@ def main() -> int:
         judge = judging.Judge(Options(device=arguments.device), Path(runs))
         key = ("add_rmsnorm", "tuned" if judge.card.device == "cuda" else "cpu")
         base = tree.read(str(bundled("solutions"))).solutions[key]
-        slower = dataclasses.replace(
-            base, source=base.source + MORE_WORK.format(share=arguments.more)
-        )
+        main_file, header, others = packed.split(base.source)
+        main_file += MORE_WORK.format(share=arguments.more)
+        slower = dataclasses.replace(base, source=packed.pack(main_file, others, header))
         print(f"{'/'.join(key)} on {judge.card.name}; least change {gate.LEAST_CHANGE:.0%}")
         # The first round holds each run against the one before, which saves half the verdicts.
         latest, mistakes = judge.measure(base), 0

@@ -1,7 +1,7 @@
 """Time the bundled solutions, their public peers and the floor, in one run on one card.
 
     pip install fla-core liger-kernel
-    python benchmarks/peers.py [PROBLEM ...] [--only NAME ...] [--json FILE]
+    python benchmarks/peers.py [PROBLEM ...] [--backward] [--only NAME ...] [--json FILE]
 
 This is a benchmark of trusted code in one process. `kbench submit` gives the verdicts.
 """
@@ -10,18 +10,19 @@ import argparse
 import copy
 import importlib.util
 import json
-import statistics
 import sys
 import tomllib
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
+from statistics import median
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -38,9 +39,11 @@ class Row:
     problem: str
     shape: str
     contender: str
-    kernels_us: float  # the mean of a call's summed kernel times
-    events_us: float  # the median between two events, which includes waits for the host
-    errors: list[float]  # each output's relative L2 error against float64
+    # For each pass, the medians in µs of its summed kernel times, and of the time between two
+    # events, which includes waits for the host.
+    passes: Sequence[tuple[float, float | None]]
+    peak_bytes: int | None = None  # beyond the inputs
+    errors: list[float] = field(default_factory=list)  # each result's, relative L2 against float64
 
 
 def eager(reference: nn.Module, inputs: list[Tensor]) -> Call:
@@ -107,6 +110,15 @@ PEERS: dict[str, dict[str, Contender]] = {
         "torch.compile-tf32": partial(compiled, tf32=True),
     },
 }
+# Not measured here: µs as their authors give them, for the same shapes.
+PUBLISHED = {
+    "gdn_chunk_prefill": {
+        "FlashInfer (published, H100)": {"1x8192": 246.0, "4x2048": 105.0},
+        "FlashQLA (published, H200)": {"1x8192": 280.0, "4x2048": 167.0},
+    },
+}
+# How many tensors of the first input's size a backward pass must read or write.
+BACKWARD_TENSORS = {"add_rmsnorm": 4, "gated_delta_attention": 9}
 
 
 def load(path: Path) -> ModuleType:
@@ -115,6 +127,7 @@ def load(path: Path) -> ModuleType:
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec and spec.loader
         sys.modules[name] = importlib.util.module_from_spec(spec)
+        sys.path.insert(0, str(path.parent))  # for the modules beside it
         spec.loader.exec_module(sys.modules[name])
     return sys.modules[name]
 
@@ -133,12 +146,12 @@ def leaves(output: Any) -> list[Tensor]:
     return [leaf for part in parts if part is not None for leaf in leaves(part)]
 
 
-def time_call(call: Call) -> tuple[float, float]:
-    """Microseconds in kernels and between events, each call starting with a cold L2."""
+def time_passes(*passes: Call) -> list[tuple[float, float]]:
+    """For each pass, microseconds in kernels and between events. Each starts with a cold L2."""
     flush = torch.empty(FLUSH_BYTES // 2, dtype=torch.int16, device="cuda")
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 
-    def once() -> float:
+    def once(call: Call) -> float:
         flush.fill_(1)
         start.record()
         call()
@@ -146,14 +159,49 @@ def time_call(call: Call) -> tuple[float, float]:
         end.synchronize()
         return 1000 * start.elapsed_time(end)
 
-    warm = min(once(), once())
+    warm = min(sum(map(once, passes)) for _ in range(2))
     calls = max(FEWEST_CALLS, min(MOST_CALLS, int(BUDGET_US / warm)))
-    events = statistics.median(once() for _ in range(calls))
+    events = [once(call) for call in passes * calls]
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-        for _ in range(calls):
-            once()
-    kernels = [k for k in profiler.key_averages() if FLUSH_KERNEL not in k.key]
-    return sum(k.self_device_time_total for k in kernels) / calls, events
+        for call in passes * calls:
+            once(call)
+    sums: list[float] = []
+    launched = (event for event in profiler.events() if event.device_type == DeviceType.CUDA)
+    for kernel in sorted(launched, key=lambda event: event.time_range.start):
+        if FLUSH_KERNEL in kernel.name:
+            sums.append(0.0)
+        else:
+            sums[-1] += kernel.time_range.elapsed_us()
+    if len(sums) != len(events):
+        raise RuntimeError(f"the profiler saw {len(sums)} of {len(events)} calls")
+    step = len(passes)
+    return [(median(sums[n::step]), median(events[n::step])) for n in range(step)]
+
+
+def peak_bytes(*passes: Call) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    for call in passes:
+        call()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def both_passes(call: partial, incoming: list[Tensor]) -> tuple[Call, Call]:
+    """The gradients are those of the call's own arguments, so nothing done before it is timed."""
+    sources = [x for x in (*call.args, *call.keywords.values()) if isinstance(x, Tensor)]
+    outputs: list[list[Tensor]] = []
+    return (
+        lambda: outputs.append(leaves(call())),
+        lambda: torch.autograd.grad(outputs.pop(), sources, incoming),
+    )
+
+
+def results(call: Call, inputs: list[Tensor], incoming: list[Tensor]) -> list[Tensor]:
+    """The outputs, and with `incoming` gradients also the inputs' gradients."""
+    outputs = leaves(call())
+    copies = [dy.to(y.dtype, copy=True) for dy, y in zip(incoming, outputs, strict=False)]
+    gradients = torch.autograd.grad(outputs, inputs, copies) if incoming else ()
+    return [y.detach() for y in (*outputs, *gradients)]
 
 
 def copy_of(tensors: list[Tensor]) -> Call:
@@ -164,10 +212,10 @@ def copy_of(tensors: list[Tensor]) -> Call:
 
 def peak_flops() -> float:
     a = torch.randn(8192, 8192, dtype=torch.bfloat16, device="cuda")
-    return 2 * len(a) ** 3 / (1e-6 * time_call(partial(torch.mm, a, a.T))[0])
+    return 2 * len(a) ** 3 / (1e-6 * time_passes(partial(torch.mm, a, a.T))[0][0])
 
 
-def compare(problem: str, only: list[str] | None, peak: float) -> Iterator[Row]:
+def compare(problem: str, only: list[str] | None, peak: float, backward: bool) -> Iterator[Row]:
     folder = ROOT / "problems" / problem
     source = load(folder / "model.py")
     torch.manual_seed(0)
@@ -179,8 +227,12 @@ def compare(problem: str, only: list[str] | None, peak: float) -> Iterator[Row]:
         row = partial(Row, problem, shape["name"])
         with torch.device("cuda"):
             inputs = source.get_inputs(**shape["args"])
+        outputs = leaves(reference(*inputs))
+        incoming = [torch.randn_like(y) for y in outputs] if backward else []
         doubled = [x.double() if x.is_floating_point() else x for x in inputs]
-        exact = leaves(copy.deepcopy(reference).double()(*doubled))
+        for x in (*inputs, *doubled) if backward else ():
+            x.requires_grad_()
+        exact = results(eager(copy.deepcopy(reference).double(), doubled), doubled, incoming)
         for name, contender in contenders.items():
             if only and name not in only:
                 continue
@@ -189,40 +241,54 @@ def compare(problem: str, only: list[str] | None, peak: float) -> Iterator[Row]:
             except ImportError as error:
                 print(f"{problem}: left out {name}: {error}", file=sys.stderr)
                 continue
-            pairs = zip(leaves(call()), exact, strict=True)
+            pairs = zip(results(call, inputs, incoming), exact, strict=True)
             errors = [float((got - want).norm() / want.norm()) for got, want in pairs]
-            yield row(name, *time_call(call), errors)
+            passes = both_passes(call, incoming) if backward else (call,)
+            yield row(name, time_passes(*passes), peak_bytes(*passes), errors)
 
-        moved = [*inputs, *leaves(reference(*inputs)), *reference.parameters()]
-        yield row("floor: copy of the bytes", *time_call(copy_of(moved)), [])
-        arithmetic = 1e6 * shape["flops"] / peak
-        yield row("floor: bfloat16 products", arithmetic, arithmetic, [])
+        moved = [[*inputs, *outputs, *reference.parameters()]]
+        moved += [inputs[:1] * BACKWARD_TENSORS[problem]] if backward else []
+        yield row("floor: copy of the bytes", time_passes(*map(copy_of, moved)))
+        if not backward:
+            yield row("floor: bfloat16 products", [(1e6 * shape["flops"] / peak, None)])
+            for name, times in PUBLISHED.get(problem, {}).items():
+                yield row(name, [(times[shape["name"]], None)])
 
 
-@torch.no_grad()
+def line(row: Row) -> str:
+    times = "".join(f"{us:11.1f}" if us else f"{'':11}" for pair in row.passes for us in pair)
+    memory = f"{row.peak_bytes / 2**20:10.1f}" if row.peak_bytes else ""
+    errors = " ".join(f"{error:.2e}" for error in row.errors)
+    return f"{row.problem:22}{row.shape:14}{row.contender:30}{times}{memory}  {errors}".rstrip()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("problems", nargs="*", metavar="PROBLEM", help="default: all four")
+    parser.add_argument("problems", nargs="*", metavar="PROBLEM", help="default: all")
+    parser.add_argument("--backward", action="store_true", help="time the backward pass too")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="for example: tuned FLA")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows here")
     args = parser.parse_args()
-    if unknown := set(args.problems) - set(PEERS):
-        parser.error(f"unknown problem {min(unknown)}; choose from {', '.join(PEERS)}")
+    known = list(BACKWARD_TENSORS if args.backward else PEERS)
+    if unknown := set(args.problems) - set(known):
+        parser.error(f"cannot time {min(unknown)}; choose from {', '.join(known)}")
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a CUDA card")
+    torch.set_grad_enabled(args.backward)
 
     card, peak = torch.cuda.get_device_name(), peak_flops()
     print(f"{card}, torch {torch.__version__}, {peak / 1e12:.0f} TFLOP/s in bfloat16")
-    print(f"{'problem':22}{'shape':14}{'contender':26}{'kernels µs':>11}{'events µs':>11}  errors")
+    titles = f"{'kernels µs':>11}{'events µs':>11}"
+    titles += f"{'backward':>11}{'events µs':>11}" * args.backward
+    print(f"{'problem':22}{'shape':14}{'contender':30}{titles}{'peak MiB':>10}  errors")
     rows = []
-    for problem in args.problems or PEERS:
-        for row in compare(problem, args.only, peak):
+    for problem in args.problems or known:
+        for row in compare(problem, args.only, peak, args.backward):
             rows.append(asdict(row))
-            times = f"{row.kernels_us:11.1f}{row.events_us:11.1f}"
-            errors = " ".join(f"{error:.2e}" for error in row.errors)
-            print(f"{problem:22}{row.shape:14}{row.contender:26}{times}  {errors}", flush=True)
+            print(line(row), flush=True)
     if args.json:
-        report = {"card": card, "torch": torch.__version__, "peak_flops": peak, "rows": rows}
+        report = {"schema_version": 1, "card": card, "torch": torch.__version__}
+        report |= {"peak_flops": peak, "rows": rows}
         args.json.write_text(json.dumps(report, indent=1) + "\n")
 
 

@@ -76,6 +76,20 @@ def test_a_mutant_is_incorrect(mutant):
     assert not backward or "gradient" in verdict.summary
 
 
+OTHER_CARD = """
+import types, torch, torch.utils.cpp_extension
+torch.utils.cpp_extension.load = lambda **_: None
+torch.cuda.get_device_properties = lambda _: types.SimpleNamespace(major=8, name="NVIDIA A100")
+"""
+
+
+@pytest.mark.parametrize("name", ["gdn_chunk_prefill", "hyenadna_classifier"])
+def test_a_solution_for_hopper_says_so_on_another_card(name):
+    source = OTHER_CARD + read_solution(ROOT / "solutions" / name / "tuned")
+    verdict = evaluate(Request.from_text(source, name, device="cpu", mode="check"))
+    assert "this solution needs an H100 or H200, not NVIDIA A100" in verdict.summary
+
+
 @pytest.mark.parametrize(
     "pooled", ["self.ln_f(x).mean(1, True)", "self.ln_f(x.mean(1, True))"], ids=["after", "before"]
 )

@@ -32,10 +32,14 @@ class Model(nn.Module):
         cu_seqlens: Tensor,  # [N + 1] int32, the running count of tokens
         chunk_indices: Tensor,  # [NT, 2] int32, (sequence, chunk within it); may have spare rows
         chunk_offsets: Tensor,  # [N + 1] int32, the running count of chunks
-        core_attn_out: Tensor | None = None,  # [T, Hv, V] bfloat16, receives the output if given
+        core_attn_out: Tensor | None = None,  # bfloat16; if given, its start receives the output
     ) -> tuple[Tensor, Tensor]:
-        """Return the output, like `v`, and the final state, like `initial_state`."""
-        output = torch.empty_like(v) if core_attn_out is None else core_attn_out.view_as(v)
+        """Return the output, like `v`, and the final state, like `initial_state`.
+
+        `core_attn_out` is contiguous and may be longer than `v`. The rest of it stays as it is.
+        """
+        buffer = v.new_empty(v.shape) if core_attn_out is None else core_attn_out
+        output = buffer.view(-1)[: v.numel()].view_as(v)
         final_state = torch.empty_like(initial_state)
         group = v.shape[2] // k.shape[2]
         q, k = q.repeat_interleave(group, dim=2), k.repeat_interleave(group, dim=2)
@@ -100,8 +104,12 @@ def get_inputs(
     identical_keys: bool = False,
     spare_rows: bool = False,
     output_buffer: bool = False,
+    spare_tokens: int = 0,
 ) -> list[Tensor]:
-    """`heads` key heads, each shared by `group` value heads. `decay` multiplies `g`."""
+    """`heads` key heads, each shared by `group` value heads. `decay` multiplies `g`.
+
+    The output buffer has room for `spare_tokens` more than there are.
+    """
     tokens, value_heads, dim = sum(lengths), heads * group, 128
     q = F.normalize(torch.randn(1, tokens, heads, dim), dim=-1).bfloat16()
     k = F.normalize(torch.randn(1, tokens, heads, dim), dim=-1).bfloat16()
@@ -118,7 +126,7 @@ def get_inputs(
     initial_state = state_scale * torch.randn(len(lengths), value_heads, dim, dim)
     inputs = [q, k, v, g, beta, initial_state, *chunk_tables(lengths, spare_rows)]
     if output_buffer:
-        inputs.append(torch.randn(tokens, value_heads, dim, dtype=torch.bfloat16))
+        inputs.append(torch.randn(tokens + spare_tokens, value_heads, dim, dtype=torch.bfloat16))
     return inputs
 
 

@@ -141,6 +141,17 @@ def test_gdn_output_is_a_view_of_the_buffer() -> None:
     assert torch.equal(buffer, model(*inputs)[0][0])
 
 
+@pytest.mark.parametrize("flat", [False, True])
+def test_gdn_leaves_the_rest_of_a_longer_buffer_alone(flat: bool) -> None:
+    model, sizes = build("gdn_chunk_prefill"), {"lengths": [70], "heads": 1, "spare_tokens": 9}
+    *inputs, buffer = draw("gdn_chunk_prefill", output_buffer=True, **sizes)
+    rest = buffer[70:].clone()
+    output, _ = model(*inputs, buffer.flatten() if flat else buffer)
+    assert output.data_ptr() == buffer.data_ptr()
+    assert torch.equal(output, model(*inputs)[0])
+    assert len(rest) == 9 and torch.equal(buffer[70:], rest)
+
+
 def test_gdn_chunk_tables() -> None:
     inputs = draw("gdn_chunk_prefill", lengths=[64, 128], heads=1, spare_rows=True)
     cu_seqlens, chunk_indices, chunk_offsets = (x.tolist() for x in inputs[6:])

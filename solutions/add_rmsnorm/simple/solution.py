@@ -121,7 +121,8 @@ std::vector<torch::Tensor> differentiate(torch::Tensor sums, torch::Tensor weigh
     const cudaStream_t stream = c10::cuda::getCurrentCUDAStream();
     input_gradient_kernel<T><<<tokens, THREADS, 0, stream>>>(
         (T*)sums.data_ptr(), (T*)weight.data_ptr(), (T*)dout.data_ptr(),
-        (T*)dresidual_out.data_ptr(), (T*)dx.data_ptr(), (float*)inverse_rms.data_ptr(), hidden, eps);
+        (T*)dresidual_out.data_ptr(), (T*)dx.data_ptr(), (float*)inverse_rms.data_ptr(), hidden,
+        eps);
     const dim3 grid((hidden + THREADS - 1) / THREADS, 64);
     weight_gradient_kernel<T><<<grid, THREADS, 0, stream>>>(
         (T*)sums.data_ptr(), (T*)dout.data_ptr(), (float*)inverse_rms.data_ptr(),

@@ -139,9 +139,10 @@ std::vector<torch::Tensor> add_rmsnorm_backward(torch::Tensor sums, torch::Tenso
     weight = weight.contiguous(), dout = dout.contiguous();
     dresidual_out = dresidual_out.contiguous();
     const auto dx = torch::empty_like(sums), dweight = torch::empty_like(weight);
-    const Tensors x = {sums.data_ptr(), weight.data_ptr(), dout.data_ptr(), dresidual_out.data_ptr(),
-                       dx.data_ptr(), dweight.data_ptr(), nullptr,
-                       int(sums.size(0)), int(sums.size(1)), float(eps)};
+    const Tensors x = {
+        sums.data_ptr(), weight.data_ptr(), dout.data_ptr(), dresidual_out.data_ptr(),
+        dx.data_ptr(), dweight.data_ptr(), nullptr, int(sums.size(0)), int(sums.size(1)),
+        float(eps)};
     if (sums.scalar_type() == torch::kHalf) choose_packs<__half>(x, sums);
     else choose_packs<float>(x, sums);
     return {dx, dweight};

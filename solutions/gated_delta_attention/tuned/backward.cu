@@ -5,8 +5,8 @@
 //   dq = S dout     dk = dS v     dv = kᵀ dS     dgate[t, j] = Σ_i dS[t][i, j] · S[t-1][i, j]
 //
 // `boundaries_kernel` finds S before and R after each span of 64 tokens. `gradients_kernel` then
-// takes all spans at once, each as four chunks of 16. A state has at most 64 rows, so a span's S and
-// R wait in the memory of its own dq and dk, and the pass allocates nothing but its results.
+// takes all spans at once, each as four chunks of 16. A state has at most 64 rows, so a span's S
+// and R wait in the memory of its own dq and dk, and the pass allocates nothing but its results.
 
 #include <c10/cuda/CUDAStream.h>
 #include <torch/extension.h>

@@ -76,7 +76,8 @@ class ModelNew(nn.Module):
         chunk_offsets: Tensor,
         core_attn_out: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        output = torch.empty_like(v) if core_attn_out is None else core_attn_out.view_as(v)
+        buffer = v.new_empty(v.shape) if core_attn_out is None else core_attn_out
+        output = buffer.view(-1)[: v.numel()].view_as(v)
         state = initial_state.mT.clone(memory_format=torch.contiguous_format)
         inputs = [x.float().contiguous() for x in (q, k, v, g, beta)]
         output.copy_(kernels.prefill(*inputs, state, cu_seqlens))

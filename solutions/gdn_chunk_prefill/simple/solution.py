@@ -91,7 +91,8 @@ class ModelNew(nn.Module):
         core_attn_out: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         inputs = [x.contiguous() for x in (q, k, v, g, beta, initial_state, cu_seqlens)]
-        output = v.new_empty(v.shape) if core_attn_out is None else core_attn_out.view_as(v)
+        buffer = v.new_empty(v.shape) if core_attn_out is None else core_attn_out
+        output = buffer.view(-1)[: v.numel()].view_as(v)
         final_state = initial_state.new_empty(initial_state.shape)
         sequences, Hv, V, K = initial_state.shape
         delta_rule[sequences, Hv, V // CHANNELS](

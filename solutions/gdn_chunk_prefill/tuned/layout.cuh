@@ -1,0 +1,87 @@
+// The ring of stages in shared memory, and where things lie in it.
+#pragma once
+
+#include "hopper.cuh"
+
+constexpr int CHUNK = 64, DIM = 128, THREADS = 512;
+constexpr float SCALE = 0.08838834764831845f;  // DIM^-1/2
+constexpr float LOG2_E = 1.4426950408889634f;
+
+// A scanner is a warpgroup with 64 of the state's 128 rows. A block has both scanners of a head,
+// unless that would leave half the card idle: then it has one, fed by two solvers in turn.
+template <int SCANNERS>
+struct Plan {
+    static constexpr int SOLVERS = 3 - SCANNERS;
+    static constexpr int STAGES = SCANNERS == 2 ? 3 : 4;
+    static constexpr int SCANNER_REGISTERS = SCANNERS == 2 ? 192 : 216;
+    static constexpr int SOLVER_REGISTERS = SCANNERS == 2 ? 96 : 128;
+    static constexpr int MOVER_REGISTERS = SCANNERS == 2 ? 32 : 40;
+};
+
+struct SolverScratch {
+    uint4 blocks[10][32];  // the lower triangle of 4 × 4 blocks
+    float log_decay[CHUNK], beta[CHUNK];
+};
+
+template <int SCANNERS>
+struct Stage {
+    Tile q[2], k[2], v[SCANNERS], p;  // the output replaces v
+    union { Tile t; SolverScratch scratch; };
+};
+
+struct Control {
+    float from_start[CHUNK], to_end[CHUNK];  // e^G and e^(G_last − G)
+    uint64_t loaded, solved, scanned;        // barriers
+};
+
+template <int SCANNERS>
+struct Shared {
+    Stage<SCANNERS> stages[Plan<SCANNERS>::STAGES];
+    Control controls[Plan<SCANNERS>::STAGES];
+};
+
+struct Arguments {
+    CUtensorMap q, k, v;
+    const float *g, *beta, *initial_state;
+    const int* cu_seqlens;
+    uint4* output;
+    float* final_state;
+    int heads, group;  // value heads, and how many of them share a key head
+};
+
+struct Job { int sequence, head, first_half, begin, end, chunks; };
+
+INLINE int lane() { return threadIdx.x % 32; }
+INLINE int warp() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }  // known to be uniform
+INLINE int row_of(int e) { return lane() / 4 + 8 * (e / 2 % 2); }
+INLINE int column_of(int e) { return 2 * (lane() % 4) + e % 2 + 8 * (e / 4); }
+
+INLINE uint4* piece(Tile& tile, int row, int index) { return &tile.pieces[row][index ^ row % 8]; }
+
+// This lane's row of block (i, j) of a tile, and of block (i, j) of the tile's transpose.
+INLINE uint4* block_at(Tile& tile, int i, int j) {
+    return piece(tile, lane() % 16, 2 * j + lane() / 16) + 16 * 8 * i;
+}
+INLINE uint4* transposed_block_at(Tile& tile, int i, int j) {
+    return piece(tile, lane() % 8 + lane() / 16 * 8, 2 * i + lane() / 8 % 2) + 16 * 8 * j;
+}
+INLINE uint4* block_at(SolverScratch& scratch, int i, int j) {
+    return &scratch.blocks[i * (i + 1) / 2 + j][lane()];
+}
+
+// Descriptors of 16 columns, or of 16 rows, of tiles that stand side by side.
+INLINE uint64_t describe(const Tile* tiles, int offset) {
+    constexpr uint64_t SWIZZLED = 1ull << 62, EIGHT_ROWS = 1024ull / 16 << 32;
+    constexpr uint32_t NEXT_TILE = sizeof(Tile) / 16 << 16;
+    return SWIZZLED | EIGHT_ROWS | (NEXT_TILE + address(tiles) / 16 % 16384 + offset / 16);
+}
+INLINE uint64_t columns(const Tile* tiles, int i) {
+    return describe(tiles, i / 4 * sizeof(Tile) + i % 4 * 32);
+}
+INLINE uint64_t rows(const Tile* tiles, int i) { return describe(tiles, i * 16 * 128); }
+
+// Ends a warp's part in a stage.
+INLINE void hand_over(uint64_t& barrier) {
+    __syncwarp();
+    if (lane() == 0) arrive(barrier);
+}

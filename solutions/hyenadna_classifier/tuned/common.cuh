@@ -1,0 +1,19 @@
+// The model's sizes, and what both kernels' launches use.
+#pragma once
+
+#include <c10/cuda/CUDAStream.h>
+#include <torch/extension.h>
+
+#include "hopper.cuh"
+
+constexpr int WIDTH = 256, INNER = 1024, VOCABULARY = 16;
+constexpr float NORM_EPS = 1e-5f;
+
+INLINE int lane() { return threadIdx.x % 32; }
+
+constexpr auto SHARED_LIMIT = cudaFuncAttributeMaxDynamicSharedMemorySize;
+
+inline void check_launch() {
+    const cudaError_t error = cudaGetLastError();
+    TORCH_CHECK(error == cudaSuccess, cudaGetErrorString(error));
+}

@@ -1,0 +1,169 @@
+// Along time: short filter, gate, FFT convolution and gate, for one channel, in shared memory.
+
+#include "common.cuh"
+#include "fft.cuh"
+
+constexpr int FFT_SIZE = 32 * 32 * 16, FFT_THREADS = FFT_SIZE / 32;
+constexpr int FFT_BYTES = FFT_SIZE / 16 * 17 * sizeof(float2);
+
+// in_proj's result: [batch, 3 WIDTH, length], or with TABLE [3 WIDTH, VOCABULARY] and the tokens.
+struct Projection {
+    const float *z, *taps, *bias;
+    const int* tokens;
+    int batch, length;
+
+    INLINE const float* row(int b, int channel) const {
+        return z + (size_t(b) * 3 * WIDTH + channel) * length;
+    }
+
+    // The short filter at t to t + 3.
+    template <bool TABLE>
+    INLINE void filter(float (&out)[4], int b, int channel, int t) const {
+        float4 now;
+        float2 before = {};
+        if constexpr (TABLE) {
+            const float* table = z + channel * VOCABULARY;
+            const int* at = tokens + b * length + t;
+            const int4 ids = __ldg((const int4*)at);
+            now = {table[ids.x], table[ids.y], table[ids.z], table[ids.w]};
+            if (t) before = {table[at[-2]], table[at[-1]]};
+        } else {
+            now = __ldg((const float4*)(row(b, channel) + t));
+            if (t) before = __ldg((const float2*)(row(b, channel) + t - 2));
+        }
+        const float in[6] = {before.x, before.y, now.x, now.y, now.z, now.w};
+        for (int i = 0; i < 4; ++i) {
+            out[i] = __ldg(bias + channel);
+            for (int k = 0; k < 3; ++k) out[i] += __ldg(taps + 3 * channel + k) * in[i + k];
+        }
+    }
+
+    template <bool TABLE>
+    INLINE void gate(float (&u)[4], int b, int channel, int t) const {
+        float x1[4];
+        filter<TABLE>(x1, b, WIDTH + channel, t);
+        filter<TABLE>(u, b, 2 * WIDTH + channel, t);
+        for (int i = 0; i < 4; ++i) u[i] *= x1[i];
+    }
+};
+
+// y = x0 · (h ∗ u) for one channel of two rows. The filter is real, so one row can be the real part
+// of a complex signal and the other its imaginary part. The frequencies stay in the order in which
+// the passes leave them, and `spectrum` has that order.
+template <bool TABLE>
+__global__ void __launch_bounds__(FFT_THREADS, 1)
+convolve_kernel(const Projection in, const float2* __restrict__ spectrum, float* __restrict__ y,
+                int processors) {
+    extern __shared__ __align__(1024) unsigned char memory[];
+    const auto signal = [&](int i) { return (float2*)memory + i + i / 16; };  // spread over banks
+    const int pairs = (in.batch + 1) / 2, channel = blockIdx.x / pairs, thread = threadIdx.x;
+    const int even = blockIdx.x % pairs * 2, rows[2] = {even, min(even + 1, in.batch - 1)};
+
+#pragma unroll
+    for (int n = 0; n < 4; ++n) {
+        const int t = 4 * (n * FFT_THREADS + thread);
+        float u[2][4];
+        for (int r = 0; r < 2; ++r) in.gate<TABLE>(u[r], rows[r], channel, min(t, in.length - 4));
+        // What lies past the end cannot reach an earlier position, so any finite value will do.
+        for (int i = 0; i < 4; ++i) signal(t)[i] = {u[0][i], u[1][i]};
+    }
+    __syncthreads();
+
+    // An SM holds one block, so it asks now for its x0, and for the next block's x1 and v.
+    if (const int t = 32 * (thread / 2); !TABLE && t < in.length) {
+        prefetch(in.row(thread % 2 ? rows[1] : rows[0], channel) + t);
+        if (const int next = blockIdx.x + processors; next < gridDim.x) {
+            const int b = min(next % pairs * 2 + thread % 2, in.batch - 1);
+            for (int part = 1; part < 3; ++part)
+                prefetch(in.row(b, part * WIDTH + next / pairs) + t);
+        }
+    }
+
+    fft_pass<-1, FFT_SIZE, 16>(signal(thread));
+    __syncthreads();
+    // From here each half warp has a transform of 512 to itself.
+    float2* own = signal(thread / 16 * 512);
+    fft_pass<-1, 512>(own + thread % 16);
+    __syncwarp();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+        float2 x[16], *first = own + (16 * half + thread % 16) * 17;
+        const float2* h = spectrum + channel * FFT_SIZE + 16 * half * FFT_THREADS + thread;
+        for (int k = 0; k < 16; ++k) x[k] = first[k];
+        fft<-1>(x);
+        for (int k = 0; k < 16; ++k) x[k] = times(x[k], h[k * FFT_THREADS]);
+        fft<1>(x);
+        for (int k = 0; k < 16; ++k) first[k] = x[k];
+    }
+    __syncwarp();
+    fft_pass<1, 512>(own + thread % 16);
+    __syncthreads();
+    fft_pass<1, FFT_SIZE, 32, 16>(signal(thread));
+
+    float x0[4][2][4];
+#pragma unroll
+    for (int n = 0; n < 4; ++n) {
+        const int t = min(4 * (n * FFT_THREADS + thread), in.length - 4);
+        for (int r = 0; r < 2; ++r) in.filter<TABLE>(x0[n][r], rows[r], channel, t);
+    }
+    __syncthreads();
+#pragma unroll
+    for (int n = 0; n < 4; ++n) {
+        const int t = 4 * (n * FFT_THREADS + thread);
+        float (&out)[2][4] = x0[n];
+        for (int i = 0; i < 4; ++i) out[0][i] *= signal(t)[i].x, out[1][i] *= signal(t)[i].y;
+        for (int r = 0; r < 2; ++r)
+            if (t < in.length && even + r < in.batch)
+                __stcs((float4*)(y + (size_t(rows[r]) * WIDTH + channel) * in.length + t),
+                       float4{out[r][0], out[r][1], out[r][2], out[r][3]});
+    }
+}
+
+// The same at one position of each row, where the convolution is a dot product: a warp for each.
+__global__ void convolve_last_kernel(const Projection in, const float* __restrict__ h,
+                                     const int* __restrict__ last, float* __restrict__ y) {
+    const int b = blockIdx.x, channel = blockIdx.y * 4 + threadIdx.x / 32, position = last[b];
+    float sum = 0.0f, values[4];
+#pragma unroll 4
+    for (int t = 4 * lane(); t <= position; t += 128) {
+        in.gate<false>(values, b, channel, t);
+        for (int i = 0; i < 4; ++i)
+            if (t + i <= position) sum += h[channel * in.length + position - t - i] * values[i];
+    }
+    for (int distance = 16; distance > 0; distance /= 2) sum += __shfl_xor_sync(~0u, sum, distance);
+    in.filter<false>(values, b, channel, position / 4 * 4);
+    for (int i = 0; i < 4; ++i)
+        if (lane() == 0 && i == position % 4) y[b * WIDTH + channel] = values[i] * sum;
+}
+
+Projection projection(const torch::Tensor& z, const torch::Tensor& taps, const torch::Tensor& bias,
+                      const torch::Tensor& tokens) {
+    return {z.data_ptr<float>(),    taps.data_ptr<float>(), bias.data_ptr<float>(),
+            tokens.data_ptr<int>(), int(tokens.size(0)),    int(tokens.size(1))};
+}
+
+void convolve(torch::Tensor z, torch::Tensor taps, torch::Tensor bias, torch::Tensor tokens,
+              torch::Tensor spectrum, torch::Tensor y, int64_t processors) {
+    const Projection in = projection(z, taps, bias, tokens);
+    const int blocks = (in.batch + 1) / 2 * WIDTH;
+    const float2* h = (const float2*)spectrum.data_ptr();
+    float* out = y.data_ptr<float>();
+    const cudaStream_t stream = c10::cuda::getCurrentCUDAStream();
+    if (z.dim() == 2) {
+        cudaFuncSetAttribute(convolve_kernel<true>, SHARED_LIMIT, FFT_BYTES);
+        convolve_kernel<true><<<blocks, FFT_THREADS, FFT_BYTES, stream>>>(in, h, out, processors);
+    } else {
+        cudaFuncSetAttribute(convolve_kernel<false>, SHARED_LIMIT, FFT_BYTES);
+        convolve_kernel<false><<<blocks, FFT_THREADS, FFT_BYTES, stream>>>(in, h, out, processors);
+    }
+    check_launch();
+}
+
+void convolve_last(torch::Tensor z, torch::Tensor taps, torch::Tensor bias, torch::Tensor tokens,
+                   torch::Tensor h, torch::Tensor last, torch::Tensor y) {
+    const Projection in = projection(z, taps, bias, tokens);
+    const cudaStream_t stream = c10::cuda::getCurrentCUDAStream();
+    convolve_last_kernel<<<dim3(in.batch, WIDTH / 4), 128, 0, stream>>>(
+        in, h.data_ptr<float>(), last.data_ptr<int>(), y.data_ptr<float>());
+    check_launch();
+}
