@@ -4,6 +4,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+import torch
 from judging import words
 from kbench import Request, evaluate
 from kbench.formats import catalog, starter
@@ -88,6 +89,15 @@ def test_a_solution_for_hopper_says_so_on_another_card(name):
     source = OTHER_CARD + read_solution(ROOT / "solutions" / name / "tuned")
     verdict = evaluate(Request.from_text(source, name, device="cpu", mode="check"))
     assert "this solution needs an H100 or H200, not NVIDIA A100" in verdict.summary
+
+
+@pytest.mark.gpu
+def test_kernels_built_for_another_card_are_named_as_the_cause():
+    other = 80 if torch.cuda.get_device_capability()[0] != 8 else 90
+    source = read_solution(ROOT / "solutions/gated_delta_attention/tuned")
+    source = source.replace('"-O3"', f'"-gencode=arch=compute_{other},code=sm_{other}"')
+    verdict = evaluate(Request.from_text(source, "gated_delta_attention", device="cuda"))
+    assert verdict.status == "runtime_error" and "another kind of card" in words(verdict)
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,8 @@ _ADVICE = {
     "invalid configuration|too many resources|CUDA error: invalid argument": "Check the launch: "
     "at most 1024 threads a block, no grid of size 0, at most 65535 blocks in y and z, and no "
     "more than 48 KB of shared memory without cudaFuncSetAttribute.",
+    "no kernel image is available": "The kernels were built for another kind of card, which an "
+    "-arch or -gencode flag or TORCH_CUDA_ARCH_LIST names: sm_90a runs on an H100 or H200 alone.",
     "device-side assert": "An assertion in a kernel failed, most often on an index.",
     "out of memory|^MemoryError": "Allocate less, or work in pieces.",
     "__init__\\(\\)|forward\\(\\)": "ModelNew must take the same arguments as the problem's Model.",
