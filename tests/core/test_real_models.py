@@ -279,3 +279,9 @@ def test_shapes_may_set_the_constructors_arguments_and_inputs_may_have_names():
     )
     verdict = judge(sized("ModelNew"), against, mode="full")
     assert [timing.shape for timing in verdict.timings] == ["5", "9"]
+
+
+def test_a_shape_that_is_smaller_on_the_cpu_is_named_by_its_real_sizes():
+    shape = {"name": "8192x4096", "args": {"rows": 8192}, "cpu": {"rows": 64}}
+    (timed,) = Spec(schema_version=1, timed=[shape]).timed
+    assert (timed.label("cuda"), timed.label("cpu")) == ("8192x4096", "8192x4096 with rows=64")
