@@ -9,6 +9,8 @@
 #include <c10/cuda/CUDAStream.h>
 #include <torch/extension.h>
 
+#include <type_traits>
+
 #include "packs.cuh"
 
 struct Tensors {
@@ -33,13 +35,16 @@ inline __device__ float2 block_sums(float a, float b, int turn) {
 // A thread's packs of one row. Those past the row's end are zero.
 template <typename P, int PACKS>
 struct Share {
-    P at[PACKS] = {};
+    // Plain bits. The compiler would unpack float16 values at once, and so wait for their load.
+    using Bits = std::conditional_t<sizeof(P) == 16, int4, P>;
+    Bits bits[PACKS] = {};
 
     __device__ void load(const void* x, int token, int packs) {
 #pragma unroll
-        for (int n = 0, i = threadIdx.x; n < PACKS; ++n, i += blockDim.x)
-            if (i < packs) at[n] = ((const P*)x)[size_t(token) * packs + i];
+        for (int n = 0, at = threadIdx.x; n < PACKS; ++n, at += blockDim.x)
+            if (at < packs) bits[n] = ((const Bits*)x)[size_t(token) * packs + at];
     }
+    __device__ float operator()(int n, int i) const { return widen(((const P&)bits[n]).values[i]); }
 };
 
 template <typename T, int WIDTH, int VALUES>
@@ -48,6 +53,7 @@ __global__ void __launch_bounds__(1024) rows_kernel(const Tensors x) {
     constexpr int PACKS = VALUES / WIDTH;
     constexpr bool AHEAD = PACKS == 1;  // only then are there registers for a second row
     const int packs = x.hidden / WIDTH;
+    const float each = 1.0f / x.hidden;
     struct Row { Share<P, PACKS> sums, dout, dresidual_out; } next;
     const auto load_row = [&](int token) {
         next.sums.load(x.sums, token, packs), next.dout.load(x.dout, token, packs);
@@ -67,21 +73,20 @@ __global__ void __launch_bounds__(1024) rows_kernel(const Tensors x) {
 #pragma unroll
         for (int n = 0; n < PACKS; ++n)
             for (int i = 0; i < WIDTH; ++i) {
-                const float s = widen(row.sums.at[n].values[i]);
+                const float s = row.sums(n, i);
                 squares += s * s;
-                dot += widen(row.dout.at[n].values[i]) * widen(weight.at[n].values[i]) * s;
+                dot += row.dout(n, i) * weight(n, i) * s;
             }
         const float2 total = block_sums(squares, dot, turn);
-        const float r = rsqrtf(total.x / x.hidden + x.eps), along = total.y / x.hidden * r * r;
+        const float r = rsqrtf(total.x * each + x.eps), along = total.y * each * r * r;
 
 #pragma unroll
         for (int n = 0, at = threadIdx.x; n < PACKS; ++n, at += blockDim.x) {
             P dx;
             for (int i = 0; i < WIDTH; ++i) {
-                const float s = widen(row.sums.at[n].values[i]);
-                const float dout = widen(row.dout.at[n].values[i]);
-                const float through_norm = r * (dout * widen(weight.at[n].values[i]) - s * along);
-                narrow(dx.values[i], through_norm + widen(row.dresidual_out.at[n].values[i]));
+                const float s = row.sums(n, i), dout = row.dout(n, i);
+                const float through_norm = r * (dout * weight(n, i) - s * along);
+                narrow(dx.values[i], through_norm + row.dresidual_out(n, i));
                 dweight[n].values[i] += dout * s * r;
             }
             if (at < packs) store((P*)x.dx + size_t(token) * packs + at, dx);
