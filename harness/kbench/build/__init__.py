@@ -9,7 +9,7 @@ from kbench.build.diagnosis import Diagnostic, diagnostics
 from kbench.build.fast.prelude import headers_ready, warm_up
 from kbench.build.machine import toolchain
 from kbench.build.prediction import predict
-from kbench.build.resources import KernelResources
+from kbench.build.resources import KernelResources, plain_name
 from kbench.build.result import BuildResult
 from kbench.build.spec import BuildSpec
 
@@ -21,6 +21,7 @@ __all__ = [
     "build",
     "diagnostics",
     "headers_ready",
+    "plain_name",
     "predict",
     "toolchain",
     "warm_up",

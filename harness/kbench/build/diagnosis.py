@@ -56,7 +56,7 @@ def _diagnose(
             if "not declared" in message:
                 message = f"functions= names '{binding[1]}', which cpp_sources does not declare"
         else:
-            line = _locate(files[name], number - 1, python)
+            line = locate(files[name], number - 1, python)
         if line is None:
             message = f"{name}:{number}: {message}"
     elif symbol := re.search(r"(undefined reference to|multiple definition of) `([^']*)'", message):
@@ -96,7 +96,7 @@ def _line_of(pattern: str, python: list[str], after: str = "") -> int | None:
     return next(following, matches[0] if matches else None)
 
 
-def _locate(lines: list[str], index: int, python: list[str]) -> int | None:
+def locate(lines: list[str], index: int, python: list[str]) -> int | None:
     """The line of Python that, with its neighbours, looks most like a line of C++.
 
     Comparing text also works for sources that Python formats, joins or writes to files.

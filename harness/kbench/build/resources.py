@@ -42,5 +42,18 @@ def kernels_in(log: str, arch: str) -> tuple[KernelResources, ...]:
     return tuple(KernelResources(name, *best[name]) for name in sorted(best))
 
 
+def plain_name(symbol: str) -> str:
+    """`scale` from `_ZN3ops5scaleIfEEvPT_`, or from `scale` itself."""
+    name, at = symbol, 0
+    if start := re.match(r"_Z(N?)", symbol):
+        at = start.end()
+        while size := re.compile(r"L?(\d{1,3})").match(symbol, at):
+            at = size.end() + int(size[1])
+            name = symbol[size.end() : at]
+            if not start[1]:
+                break
+    return re.sub(r"[^\w$]", "_", name, flags=re.ASCII)[:200] or "_"
+
+
 def without_report(log: str) -> str:
     return _REPORT.sub("", log)

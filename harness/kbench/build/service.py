@@ -14,6 +14,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from kbench import build
+from kbench.build import variants
 from kbench.devices import cards
 from kbench.errors import MissingBackEnd
 from kbench.formats import packed, replies
@@ -23,7 +24,7 @@ from kbench.schema import text
 from kbench.schema.feedback import Failed, error
 from kbench.schema.request import Options
 from kbench.schema.solution import Solution
-from kbench.schema.verdict import Build, Status
+from kbench.schema.verdict import Build, CompiledKernel, Status
 from kbench.storage.paths import make_folder, python_command
 
 _POLL_S = 0.1
@@ -31,6 +32,14 @@ MAX_BUILDS = 32
 BUILD_LIMIT_S = 900  # For all the builds of one solution.
 MAX_FORETOLD = 8
 DEFAULT_ARCH = "9.0"  # What is compiled for where there is no card.
+MAX_KERNELS = 1000
+_COMMANDS = (
+    session.Extract,
+    session.AwaitBuilds,
+    session.BuildExtension,
+    session.StartVariants,
+    session.Places,
+)
 
 
 def serve(connection: socket.socket) -> None:
@@ -38,7 +47,7 @@ def serve(connection: socket.socket) -> None:
     channel, builds = Channel(connection), None
     threading.Thread(target=lambda: channel.hung_up(None) and os._exit(0), daemon=True).start()
     while True:
-        command = channel.expect(session.Extract, session.AwaitBuilds, session.BuildExtension)
+        command = channel.expect(*_COMMANDS)
         reply: Message
         try:
             if isinstance(command, session.Extract):
@@ -48,7 +57,13 @@ def serve(connection: socket.socket) -> None:
             elif isinstance(command, session.AwaitBuilds) and builds:
                 reply = builds.await_foretold(record=command.record)
             elif isinstance(command, session.BuildExtension) and builds:
-                reply = builds.answer(builds.parse(command.spec), command.folder)
+                reply = builds.answer(builds.parse(command.spec), command.folder, command.variant)
+            elif isinstance(command, session.StartVariants) and builds:
+                reply = builds.start_variants(command.variants)
+            elif isinstance(command, session.Places) and builds:
+                specs = list(builds.recorded.values())
+                places = [variants.locate(place, specs, solution) for place in command.places]
+                reply = session.Places(places=places)
         except Failed as failed:
             so_far = builds.so_far if builds else session.Builds()
             reply = session.Refused(status=failed.status, feedback=failed.feedback, builds=so_far)
@@ -78,6 +93,15 @@ def _await_headers(*, sandboxed: bool) -> None:
             time.sleep(_POLL_S)
 
 
+def _hand_over(built: Path, folder: Path) -> Path:
+    library = folder / built.name
+    if not library.exists():
+        make_folder(folder)
+        shutil.copyfile(built, library)
+        library.chmod(0o755)
+    return library
+
+
 class Builds:
     def __init__(self, solution: Solution, options: Options, arch: str | None) -> None:
         """`arch` is None without a card."""
@@ -86,6 +110,7 @@ class Builds:
         self._started: dict[str, Future[build.BuildResult]] = {}
         self._foretold = build.predict(self._source)[:MAX_FORETOLD]
         self._asked: list[str] = []
+        self.recorded: dict[str, build.BuildSpec] = {}
         self._waited = 0.0
         self.so_far = session.Builds()
         for spec in self._foretold:
@@ -115,8 +140,18 @@ class Builds:
             hint = "Build each extension once, at import, from a few source strings."
             raise Failed("rejected", error("build_refused", message, hint)) from None
 
-    def answer(self, spec: build.BuildSpec, folder: Path | None) -> session.Builds:
-        """Wait for the build, and put its library into `folder`."""
+    def start_variants(self, wanted: list[session.Variant]) -> session.Builds:
+        for variant in wanted:
+            for spec in self.recorded.values():
+                self._start(variants.of(spec, variant))
+        return self.so_far
+
+    def answer(
+        self, spec: build.BuildSpec, folder: Path | None, variant: session.Variant | None = None
+    ) -> session.Builds:
+        """Wait for the build, and put its library into `folder`. A variant leaves no record."""
+        if variant and folder:
+            return self._answer_tool(spec, folder, variant)
         start = time.monotonic()
         result = self._start(spec).result()
         self._waited += time.monotonic() - start
@@ -137,12 +172,23 @@ class Builds:
         ):
             self.so_far = self.so_far.model_copy(update={"built_not_loaded": True})
             return self.so_far
-        library = folder / spec.identity[:16] / result.library.name
-        if not library.exists():
-            make_folder(library.parent)
-            shutil.copyfile(result.library, library)
-            library.chmod(0o755)
+        library = _hand_over(result.library, folder / spec.identity[:16])
+        if library not in self.so_far.libraries:
             self.so_far.libraries.append(library)
+        return self.so_far.model_copy(update={"library": library})
+
+    def _answer_tool(
+        self, spec: build.BuildSpec, folder: Path, variant: session.Variant
+    ) -> session.Builds:
+        if spec.identity not in self.recorded:
+            return self.so_far.model_copy(
+                update={"failure": "It did not ask for this build before."}
+            )
+        result = self._start(variants.of(spec, variant)).result()
+        if not result.library:
+            failure = f"Error building extension '{spec.name}': {result.log[-300:]}"
+            return self.so_far.model_copy(update={"failure": failure})
+        library = _hand_over(result.library, folder / spec.identity[:16])
         return self.so_far.model_copy(update={"library": library})
 
     def _start(self, spec: build.BuildSpec) -> Future[build.BuildResult]:
@@ -169,6 +215,15 @@ class Builds:
         )
 
     def _record(self, spec: build.BuildSpec, result: build.BuildResult) -> None:
+        self.recorded[spec.identity] = spec
+        for kernel in result.kernels[: MAX_KERNELS - len(self.so_far.kernels)]:
+            self.so_far.kernels[kernel.name] = CompiledKernel(
+                name=build.plain_name(kernel.name),
+                registers=kernel.registers,
+                local_bytes=kernel.stack_bytes,
+                spill_bytes=kernel.spill_store_bytes,
+                shared_bytes=kernel.shared_bytes,
+            )
         self.so_far.records.append(
             Build(
                 name=text.printable(spec.name[:100]),

@@ -1,5 +1,6 @@
 """`evaluate`: hand a request to a judge, and wait for its verdict. Every front end calls this."""
 
+import base64
 import threading
 from collections.abc import Callable
 
@@ -23,7 +24,9 @@ def evaluate(
     `progress` is called with each stage and a detail. Setting `cancel` ends the evaluation and
     raises `Cancelled`. Any other fault that is not the solution's raises a `KbenchError` too.
     """
-    return _ask(request, session.Judged, progress, cancel).verdict
+    judged = _ask(request, session.Judged, progress, cancel)
+    judged.verdict.ncu_report = base64.b64decode(judged.ncu_report)
+    return judged.verdict
 
 
 def audit(problem: Problem, options: Options) -> list[str]:

@@ -80,24 +80,30 @@ def cache_bytecode() -> None:
 def spawn(order: session.SpawnWorker | session.SpawnBuilder, descriptors: list[int]) -> None:
     """If it fails, the judge finds its descriptors closed."""
     from kbench.build import service
-    from kbench.worker import main
 
     connection, *keepers_ends = descriptors
     with contextlib.suppress(OSError):
         if isinstance(order, session.SpawnBuilder):
             fork(lambda: service.serve(socket.socket(fileno=connection)), [connection])
         else:
+            folders = tuple(order.read), tuple(order.write)
             policy = sandbox.Policy(
-                frozenset(order.guards), tuple(order.read), gpu=order.gpu, env=WORKER_ENVIRONMENT
+                frozenset(order.guards), *folders, gpu=order.gpu, env=WORKER_ENVIRONMENT
             )
             sandbox.start_keeper(
-                policy,
-                lambda: main.serve(socket.socket(fileno=connection)),
-                [connection],
-                *keepers_ends,
+                policy, lambda: _work(connection, order.wrapper), [connection], *keepers_ends
             )
     for descriptor in descriptors:
         os.close(descriptor)
+
+
+def _work(connection: int, wrapper: list[str]) -> None:
+    from kbench.worker import main
+
+    if wrapper:
+        os.dup2(connection, 0)  # The one descriptor that every wrapper passes on and leaves alone.
+        os.execvp(wrapper[0], [*wrapper, *python_command(main.serve_as_program)])
+    main.serve(socket.socket(fileno=connection))
 
 
 def fork(body: Callable[[], object], keep: Sequence[int]) -> int:

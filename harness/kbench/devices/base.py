@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self
 
@@ -174,6 +175,13 @@ class Device(ABC):
     def cached_bytes(self) -> int:
         """How much that is."""
         return 0
+
+    def isolate_allocations(self) -> None:  # noqa: B027
+        """From now on each tensor is an allocation of its own, whose bounds a tool can know."""
+
+    def profiled(self) -> AbstractContextManager[object]:
+        """Around the launches that a profiler which wraps this process is to look at."""
+        return nullcontext()
 
     def cores(self) -> set[int] | None:
         """The processor cores to which the judge and its workers must keep."""

@@ -10,6 +10,7 @@ from kbench.judge import blame, report, steps
 from kbench.judge.correctness import audit
 from kbench.judge.correctness.checks import Checks
 from kbench.judge.job import Job, Results, Room
+from kbench.judge.profiling import diagnostics
 from kbench.judge.sharing.turns import Evicted
 from kbench.judge.timing import figures, measure
 from kbench.judge.workers.builder import Builder
@@ -32,7 +33,7 @@ def _run_stages(job: Job, found: Results, held: ExitStack) -> None:
     if job.request.failure:
         raise Failed("runtime_error", job.request.failure)
     found.builder = held.enter_context(Builder(job.supply.builder(), card.turns))
-    code = found.builder.extract(job.request, card.card.capability)
+    found.code = code = found.builder.extract(job.request, card.card.capability)
     if options.mode == "compile":
         found.remarks += steps.compile_only(job, found, code, held)
         return
@@ -63,7 +64,7 @@ def _run_stages(job: Job, found: Results, held: ExitStack) -> None:
 
     if options.mode == "full":
         enter("time")
-        held.enter_context(steps.card_alone(problem))
+        held.enter_context(found.card_alone).enter_context(steps.card_alone(problem))
         shapes = problem.problem.timed
         measured = [measure.measure(checks, s, len(shapes) - n) for n, s in enumerate(shapes)]
         enter("profile")
@@ -91,6 +92,7 @@ def evaluate(job: Job) -> Iterator[Verdict]:
                     room = more
                     continue
                 found.failure = blame.failure(job, found, fault)
+            diagnostics.run(job, found)
             yield report.verdict(job, found)
             return
 

@@ -19,7 +19,8 @@ from kbench.judge.workers.supply import Supply
 from kbench.judge.workers.worker import Worker
 from kbench.protocol.session import Submit
 from kbench.schema.feedback import Failed
-from kbench.schema.verdict import Feedback, Stage
+from kbench.schema.solution import Solution
+from kbench.schema.verdict import CompiledKernel, Feedback, KernelCounters, Stage, ToolRun
 
 
 class Room(enum.IntEnum):
@@ -115,3 +116,10 @@ class Results:
     ownership: Ownership | None = None
     figures: list[Figures] = field(default_factory=list)
     failure: Failed | None = None
+    code: Solution | None = None
+    card_alone: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    compiled: list[CompiledKernel] = field(default_factory=list)
+    tools: list[ToolRun] = field(default_factory=list)
+    counters: list[KernelCounters] = field(default_factory=list)
+    tool_logs: list[str] = field(default_factory=list)
+    ncu_report: bytes = b""

@@ -5,6 +5,7 @@ evaluation's seed. So a verdict is the same whether or not its problem was prepa
 """
 
 import contextlib
+import functools
 import hashlib
 import threading
 from collections.abc import Callable, Iterator
@@ -19,7 +20,7 @@ from kbench.judge.sharing.turns import Gate
 from kbench.judge.workers.calls import Call, Inputs
 from kbench.judge.workers.loading import Loading
 from kbench.judge.workers.reference import Changes, Reference
-from kbench.judge.workers.supply import Supply
+from kbench.judge.workers.supply import Supply, Wrapper
 from kbench.judge.workers.worker import Raised, Worker
 from kbench.protocol import messages as m
 from kbench.protocol.session import Access
@@ -62,17 +63,18 @@ class Setting:
             | (self.access.environment if with_access else {}),
         )
 
-    def solution_worker(self, supply: Supply, *, on_device: bool = True) -> Worker:
+    def solution_worker(
+        self, supply: Supply, *, on_device: bool = True, wrapper: Wrapper | None = None
+    ) -> Worker:
         """One that has run the problem's file, whose names a solution sees. It gets the problem's
         own files and variables only if the reference cannot be constructed without them."""
         access, command = self.access, self.load_command(with_access=False)
+        start = functools.partial(supply.worker, self.guards, on_device=on_device, wrapper=wrapper)
         if access.own or access.environment:
             trial = command.model_copy(update={"try_init": self.problem.timed[0].init})
             with contextlib.suppress(Raised):
-                return _loaded(
-                    supply.worker(self.guards, access.shared, on_device=on_device), trial
-                )
-        worker = supply.worker(self.guards, [*access.shared, *access.own], on_device=on_device)
+                return _loaded(start(access.shared), trial)
+        worker = start([*access.shared, *access.own])
         return _loaded(worker, self.load_command(with_access=True))
 
 

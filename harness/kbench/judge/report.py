@@ -36,6 +36,7 @@ def verdict(job: Job, found: Results) -> Verdict:
     request, options, card, now = job.request, job.options, job.card.card, datetime.now(UTC)
     builds = found.builder.builds if found.builder else Builds()
     printed = found.worker.process.finish().output if found.worker else ""
+    printed += "".join(found.tool_logs)
     status = found.failure.status if found.failure else _SUCCESS[options.mode]
     timings = [] if found.failure else [figures.timing for figures in found.figures]
     combined = stats.combine([(t.speedup, *t.interval) for t in timings]) if timings else None
@@ -72,6 +73,10 @@ def verdict(job: Job, found: Results) -> Verdict:
         timings=timings,
         own_kernel_share=found.ownership and found.ownership.share,
         kernels=found.ownership.kernels if found.ownership else [],
+        compiled=found.compiled,
+        tools=found.tools,
+        counters=found.counters,
+        ncu_report=found.ncu_report,
         audit=found.audit,
         seconds=job.stages.seconds(),
         log=text.printable(text.shorten(builds.log + printed, _LOG_CHARACTERS)),

@@ -1,5 +1,6 @@
 """The judge's process: one for each card, with a thread for each client that the daemon sends."""
 
+import base64
 import contextlib
 import gc
 import os
@@ -85,7 +86,8 @@ class Judge:
                 return
             with evaluate.evaluate(job) as verdict:
                 self._card.unanswered.remove(job)
-                _tell(client, session.Judged(verdict=verdict))
+                report = base64.b64encode(verdict.ncu_report).decode()
+                _tell(client, session.Judged(verdict=verdict, ncu_report=report))
                 if self._lasting:
                     self._supply.restock(SPARES if self._card.is_open else 0)
         finally:

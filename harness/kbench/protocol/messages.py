@@ -12,8 +12,10 @@ from pydantic import Field
 from kbench.protocol.channel import Message
 from kbench.protocol.layout import Layout
 from kbench.schema.solution import Solution
+from kbench.schema.verdict import CompiledKernel
 
 ARENA = 0  # Its number as a window.
+MAX_JIT_KERNELS = 50
 FIRST, LAST, EVENLY = range(3)  # The `number` of a `Vary` that breaks ties.
 Name = Annotated[str, Field(max_length=500)]
 Size = Annotated[int, Field(ge=0, lt=1 << 60)]
@@ -212,6 +214,30 @@ class Loaded(Message):
 
 class SaveJitCache(Command):
     """Into the descriptor that comes with it. `Done`."""
+
+
+class ListJitKernels(Command):
+    """`JitKernels`."""
+
+
+class JitKernels(Message):
+    kernels: list[CompiledKernel] = Field(max_length=MAX_JIT_KERNELS)
+
+
+class Isolate(Command):
+    """Get ready for a sanitizer, before the solution is loaded. `Done`."""
+
+
+class Probe(Command):
+    """An untimed call for a tool, on copies of the inputs that lie in the arena. `Probed`."""
+
+    arm: Arm
+    profiled: bool = False
+    poison: int | None = None  # The byte that fills the tensors which it allocates empty.
+
+
+class Probed(Message):
+    digest: list[float] = []  # With `poison`: a few sizes of each result.
 
 
 # For the reference's worker.

@@ -9,7 +9,7 @@ from kbench import errors
 from kbench.protocol.channel import Message
 from kbench.schema.request import Options, Request
 from kbench.schema.solution import Solution
-from kbench.schema.verdict import Build, Feedback, Status, Verdict
+from kbench.schema.verdict import Build, CompiledKernel, Feedback, Status, Verdict
 
 # A client and the daemon. Workers are forked from the daemon, so nothing here may be secret.
 
@@ -63,6 +63,7 @@ class Progress(Message):
 
 class Judged(Message):
     verdict: Verdict
+    ncu_report: str = ""  # In Base64.
 
 
 class Audited(Message):
@@ -107,6 +108,8 @@ class SpawnWorker(Message):
     guards: list[str]
     read: list[Path]
     gpu: bool
+    wrapper: list[str] = []  # A command that starts it as a program, in place of a fork.
+    write: list[Path] = []
 
 
 class SpawnBuilder(Message):
@@ -114,6 +117,9 @@ class SpawnBuilder(Message):
 
 
 # A judge and a builder.
+
+# For a tool: with line information; or also with kernels that run only a few of their blocks.
+Variant = Literal["lines", "few_blocks"]
 
 
 class Extract(Message):
@@ -136,9 +142,29 @@ class AwaitBuilds(Message):
     record: bool = False
 
 
+class StartVariants(Message):
+    """Of the builds that were asked for. `AwaitBuilds` waits for them too."""
+
+    variants: list[Variant]
+
+
+class Place(Message):
+    function: str = ""
+    file: str = ""
+    line: int = 0
+    text: str = ""  # That line, if the file is the solution's.
+
+
+class Places(Message):
+    """As a tool names them. The answer has them in the solution's own files, where they are."""
+
+    places: list[Place]
+
+
 class BuildExtension(Message):
     spec: Any = None  # A claim of the worker's.
     folder: Path  # Which that worker can read.
+    variant: Variant | None = None
 
 
 class Builds(Message):
@@ -148,6 +174,7 @@ class Builds(Message):
     errors: list[Feedback] = []
     log: str = ""
     libraries: list[Path] = []
+    kernels: dict[str, CompiledKernel] = {}  # By their symbols.
     built_not_loaded: bool = False  # A CUDA extension, for want of a card.
     library: Path | None = None
     failure: str | None = None

@@ -51,6 +51,10 @@ class Options(BaseModel):
     """Judge only these of the problem's shapes. The verdict is then not ranked."""
     packages: tuple[str, ...] = optional(())
     """Further packages that both sides may import: names that this Python finds, or folders."""
+    sanitize: bool | None = optional(None)
+    """Run compute-sanitizer. By default, only after an illegal access or outputs that vary."""
+    ncu: bool = optional(False)
+    """Read the counters of a right solution's kernels with Nsight Compute."""
 
     @property
     def cast(self) -> PrecisionName:

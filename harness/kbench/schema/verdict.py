@@ -4,6 +4,7 @@ from datetime import datetime
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
+from pydantic.json_schema import SkipJsonSchema
 
 Status = Literal[
     "passed",  # Right, and fairly timed.
@@ -21,6 +22,7 @@ Mode = Literal["full", "check", "compile"]
 Rules = Literal["kbench", "kernelbench"]
 PrecisionName = Literal["native", "fp32", "tf32", "fp16", "bf16"]
 Baseline = Literal["compile", "tf32"]
+Tool = Literal["memcheck", "racecheck", "synccheck", "initcheck", "ncu"]
 
 
 class Record(BaseModel):
@@ -175,6 +177,36 @@ class Kernel(Record):
     """Whether the backward pass launched it."""
 
 
+class CompiledKernel(Record):
+    """What the compiler made of one of the solution's kernels, whether or not it was launched."""
+
+    name: str = Field(pattern=r"^[\w$]{1,200}$")
+    registers: int = Field(ge=0, lt=1 << 40)
+    local_bytes: int = Field(ge=0, lt=1 << 40)
+    """For each thread: spilled registers and arrays indexed at run time."""
+    spill_bytes: int | None = Field(default=None, ge=0, lt=1 << 40)
+    """Stores of spilled registers in its code. Triton does not tell them from `local_bytes`."""
+    shared_bytes: int = Field(ge=0, lt=1 << 40)
+    """For each block. For CUDA C++, without what the launch adds."""
+
+
+class ToolRun(Record):
+    tool: Tool
+    result: Literal["passed", "failed", "not_run"]
+    note: str = ""
+    """What it covered, or why it was not run."""
+
+
+class KernelCounters(Record):
+    """Nsight Compute's view of the longest launch of one of the solution's kernels."""
+
+    name: str
+    limit: str
+    """What limits it, such as `bandwidth`, `uncoalesced` or `occupancy`."""
+    advice: str
+    counters: dict[str, float]
+
+
 class Verdict(Record):
     """What kbench found out about one solution."""
 
@@ -210,6 +242,12 @@ class Verdict(Record):
     timings: list[Timing] = []
     own_kernel_share: float | None = None
     kernels: list[Kernel] = []
+    compiled: list[CompiledKernel] = []
+    tools: list[ToolRun] = []
+    """The diagnostic tools that were asked for, or that a failure called for."""
+    counters: list[KernelCounters] = []
+    ncu_report: SkipJsonSchema[bytes] = Field(default=b"", exclude=True, repr=False)
+    """For Nsight Compute's viewer. It is no part of the JSON, and is stored beside that."""
     audit: list[str] = []
     """What this problem cannot tell apart."""
     seconds: dict[str, float] = {}

@@ -16,6 +16,7 @@ from kbench.schema.verdict import Verdict
 Stored = TypeVar("Stored", bound=BaseModel)
 RUNS = Path("runs")
 VERDICT, SOURCE, LOG = "verdict.json", "solution.py", "log.txt"
+NCU_REPORT = "profile.ncu-rep"
 
 
 def save(verdict: Verdict, source: str, runs: Path = RUNS) -> Path:
@@ -26,6 +27,8 @@ def save(verdict: Verdict, source: str, runs: Path = RUNS) -> Path:
         draft.mkdir(parents=True)
         for name, content in files.items():
             _write(draft / name, content)
+        if verdict.ncu_report:
+            (draft / NCU_REPORT).write_bytes(verdict.ncu_report)
         draft.rename(folder)
     except OSError as error:
         shutil.rmtree(draft, ignore_errors=True)

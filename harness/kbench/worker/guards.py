@@ -28,8 +28,9 @@ def possible() -> bool:
 class Bands(TorchDispatchMode):
     """It sees the allocations of C++ extensions too."""
 
-    def __init__(self) -> None:
+    def __init__(self, poison: int = _POISON) -> None:
         super().__init__()
+        self._poison = poison
         self._guarded: list[tuple[StorageWeakRef, int, torch.Size, int]] = []
         self._kept: list[torch.UntypedStorage] = []
         self._room = _KEPT_BYTES
@@ -56,7 +57,7 @@ class Bands(TorchDispatchMode):
             storage.resize_(size + _BAND_BYTES)
             _bytes(storage)[size:] = _PATTERN
             if name in _EMPTY:
-                _bytes(storage)[:size] = _POISON
+                _bytes(storage)[:size] = self._poison
             self._guarded.append((StorageWeakRef(storage), size, result.shape, result.itemsize))
             if size <= self._room:
                 self._room -= size

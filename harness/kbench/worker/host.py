@@ -13,7 +13,7 @@ from kbench.protocol import messages as m
 from kbench.protocol.channel import Channel, Message
 from kbench.protocol.layout import Layout
 from kbench.schema.solution import MODEL_CLASS
-from kbench.worker import entry, extensions, guards, jit_cache, outputs, setup
+from kbench.worker import entry, extensions, guards, jit_cache, outputs, probe, setup
 from kbench.worker.call import Call, Program
 from kbench.worker.errors import BuildFailed, whose
 from kbench.worker.weights import Draft, Weight
@@ -30,7 +30,7 @@ class ModelHost:
         self._call: Call | None = None
         self._draft: Draft | None = None
         self._program: Program | None = None
-        self._is_reference = True
+        self._is_reference, self._isolated = True, False
 
     def obey(self, command: m.Command) -> Message | None:
         self.spin_s = 0.0
@@ -107,6 +107,9 @@ class ModelHost:
         self._arena = self._device.region(command.size)
         self._arena.map(descriptor, command.size)
         os.close(descriptor)
+        if self._isolated:  # initcheck does not see what the judge writes there.
+            self._arena.bytes(0, command.size).zero_()
+            self._device.synchronize()
 
     def release(self, command: m.Release) -> None:
         self._detach()
@@ -161,6 +164,18 @@ class ModelHost:
             compiled=jit_cache.kernel_names(),
             other_packages=bool(setup.native_packages() - self._packages),
         )
+
+    def list_jit_kernels(self, command: m.ListJitKernels) -> m.JitKernels:
+        return m.JitKernels(kernels=jit_cache.loaded_kernels()[: m.MAX_JIT_KERNELS])
+
+    def isolate(self, command: m.Isolate) -> None:
+        self._isolated = True
+        self._device.isolate_allocations()
+        probe.tune_briefly()
+
+    def probe(self, command: m.Probe) -> m.Probed:
+        assert self._program
+        return probe.run(command, self._program, self._view, self._device)
 
     def _new_draft(self, init: dict[str, Any]) -> Draft:
         with whose(user=True):

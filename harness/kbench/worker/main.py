@@ -1,6 +1,8 @@
 """A worker: it obeys the judge's commands, one at a time, until it is killed."""
 
+import contextlib
 import faulthandler
+import gc
 import os
 import socket
 import sys
@@ -8,10 +10,19 @@ import traceback
 from pathlib import Path
 
 from kbench.devices.registry import DEVICES
-from kbench.protocol.channel import Channel
+from kbench.protocol.channel import Channel, Closed
 from kbench.protocol.messages import Command, Done, Start
 from kbench.worker import errors, jit_cache
 from kbench.worker.reference import ReferenceHost
+
+
+def serve_as_program() -> None:
+    """Under a tool, which writes its report when this ends. The judge is on standard input."""
+    connection = socket.socket(fileno=os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    gc.freeze()
+    with contextlib.suppress(Closed):
+        serve(connection)
 
 
 def serve(connection: socket.socket) -> None:

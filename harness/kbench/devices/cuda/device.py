@@ -2,6 +2,7 @@
 
 import functools
 import os
+from contextlib import AbstractContextManager
 from ctypes import c_float, c_longlong, c_void_p
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,24 @@ class Cuda(Device):
 
     def cached_bytes(self) -> int:
         return torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+
+    def isolate_allocations(self) -> None:
+        graph, cache = torch.cuda.CUDAGraph, torch.cuda.memory.caching_allocator_enable
+        begin, end = graph.capture_begin, graph.capture_end
+
+        def capture_begin(*args: Any, **kwargs: Any) -> None:
+            cache(True)  # Only the caching allocator can allocate during a capture.
+            begin(*args, **kwargs)
+
+        def capture_end(self: torch.cuda.CUDAGraph) -> None:
+            end(self)
+            cache(False)
+
+        graph.capture_begin, graph.capture_end = capture_begin, capture_end  # type: ignore[method-assign]
+        cache(False)
+
+    def profiled(self) -> AbstractContextManager[object]:
+        return torch.cuda.profiler.profile()
 
     def snapshot(self, view: torch.Tensor) -> torch.Tensor:
         # A kernel, since a copy engine could run while the solution is still computing.

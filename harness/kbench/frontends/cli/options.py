@@ -37,6 +37,13 @@ CheckOnlyOption = Annotated[bool, Option("--check-only", help="Check, but do not
 BackwardOption = Annotated[
     bool, Option("--backward", help="Judge the backward pass too, and time both passes together.")
 ]
+SanitizeOption = Annotated[
+    bool | None,
+    Option(
+        "--sanitize/--no-sanitize",
+        help="Run compute-sanitizer. By default, only after an illegal access or varying outputs.",
+    ),
+]
 StockOnlyOption = Annotated[
     bool, Option("--stock-only", help="Check the problem's own inputs alone.")
 ]

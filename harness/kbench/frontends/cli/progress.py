@@ -13,6 +13,8 @@ _DOING = {
     "check": "checking",
     "time": "timing",
     "profile": "profiling",
+    "sanitize": "running compute-sanitizer",
+    "ncu": "running Nsight Compute",
 }
 
 

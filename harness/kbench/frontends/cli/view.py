@@ -11,6 +11,7 @@ from kbench.schema.verdict import Case, Feedback, Verdict
 
 _COLOURS = {"error": "red", "warning": "yellow", "note": "dim"}
 _LOG_LINES = 8
+_COUNTER_COLUMNS = 4
 
 
 def plain(content: object, style: str = "") -> Text:
@@ -38,10 +39,13 @@ def show(console: Console, verdict: Verdict, *, kernels: bool = False) -> None:
     if verdict.status in ("runtime_error", "timeout") and verdict.log.strip():
         ending = "\n".join(line[:200] for line in verdict.log.strip().split("\n")[-_LOG_LINES:])
         console.print(Padding(plain(ending, "dim"), (1, 0, 0, 4)))
-    for rows in [part(verdict) for part in (_cases, _timings, _halves, *[_kernels] * kernels)]:
+    parts = (_cases, _tools, _timings, _halves, *[_kernels, _compiled] * kernels, _counters)
+    for rows in [part(verdict) for part in parts]:
         if rows.row_count:
             console.print()
             console.print(rows)
+    for kernel in verdict.counters:
+        console.print(plain(f"{kernel.name}: ", "bold") + plain(kernel.advice))
     console.print()
     for build in verdict.builds:
         how = "cached" if build.cached else f"{build.seconds:.1f} s"
@@ -110,6 +114,32 @@ def _halves(verdict: Verdict) -> Table:
                 for cell in (duration(half.median_us), text.size(half.peak_bytes))
             ]
             rows.add_row(plain(t.shape), side, *cells, text.size(halves.saved_bytes))
+    return rows
+
+
+def _tools(verdict: Verdict) -> Table:
+    rows = table("tool", "result", "")
+    for run in verdict.tools:
+        colour = {"passed": "green", "failed": "red", "not_run": "yellow"}[run.result]
+        rows.add_row(run.tool, plain(run.result.replace("_", " "), colour), plain(run.note, "dim"))
+    return rows
+
+
+def _counters(verdict: Verdict) -> Table:
+    shown = verdict.counters[:_COUNTER_COLUMNS]
+    rows = table("counter")
+    for kernel in shown:
+        rows.add_column(plain(text.shorten(kernel.name, 24)), justify="right")
+    for name in shown[0].counters if shown else ():
+        rows.add_row(plain(name), *(f"{kernel.counters.get(name, 0):g}" for kernel in shown))
+    return rows
+
+
+def _compiled(verdict: Verdict) -> Table:
+    rows = table("compiled", "regs", "local", "spilled", "shared")
+    for k in verdict.compiled:
+        sizes = map(text.size, (k.local_bytes, k.spill_bytes, k.shared_bytes))
+        rows.add_row(plain(text.shorten(k.name, 48)), str(k.registers), *sizes)
     return rows
 
 

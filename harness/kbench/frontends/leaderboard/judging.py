@@ -40,6 +40,7 @@ class Judge:
         """The runs that this judge has stored."""
         self.runs, self._report = runs, report
         self._executor = Executor(self.options)
+        self._sanitizes = self.card.device != "cpu" and options.sanitize is not False
 
     def enter(self, solution: Solution) -> Result:
         """Judge a solution, and store its verdict."""
@@ -72,6 +73,7 @@ class Judge:
             (contest.device, contest.card) == (self.card.device, label(self.card.name))
             and (contest.precision, contest.rules) == (self.options.precision, self.options.rules)
             and contest.backward == self.backward(contest.problem)
+            and (run.sanitized or not run.entry.ranked or not self._sanitizes)
             and versions.get("kbench") == kbench.__version__
             and versions.get("torch", "").split("+")[0] == torch.split("+")[0]
             and versions.get("driver") == self.card.driver
@@ -90,11 +92,12 @@ class Judge:
         if solution.device not in (None, self.card.device):
             return refuse(f"It is marked `# device: {solution.device}`.", 0)
         result: Result
+        options = self.options.model_copy(update={"sanitize": keep and self._sanitizes})
         try:
             # The folder names the problem. A comment in the source cannot choose another.
             problem = problem or catalog.by_name(solution.problem)
             request = Request(
-                source=solution.source, problem=problem, name=solution.name, options=self.options
+                source=solution.source, problem=problem, name=solution.name, options=options
             )
             verdict = self._executor.evaluate(request)
         except KbenchError as error:

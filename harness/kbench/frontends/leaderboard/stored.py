@@ -24,6 +24,8 @@ class Stored:
     """Whether the problem was loaded. Before that, its TF32 flags are not known."""
     first_page: str | None
     """Its address in a site that kbench 0.1.0 wrote."""
+    sanitized: bool = False
+    """Whether compute-sanitizer was asked for."""
 
 
 def read_all(runs: Path) -> tuple[list[Stored], list[str]]:
@@ -50,7 +52,8 @@ def summarise(verdict: Verdict, folder: Path, runs: Path) -> Stored:
     if verdict.machine.versions.get("kbench") == "0.1.0":
         page = f"verdicts/{hashlib.sha256(bytes(folder.relative_to(runs))).hexdigest()[:16]}.html"
     reached = verdict.stage != "source"
-    return Stored(folder, contest_of(verdict), entry, verdict.machine, reached, page)
+    sanitized = any(run.tool != "ncu" for run in verdict.tools)
+    return Stored(folder, contest_of(verdict), entry, verdict.machine, reached, page, sanitized)
 
 
 def run_name(folder: Path, runs: Path) -> str:

@@ -44,6 +44,10 @@ class Submission(Record):
     stock_build: bool = False
     backward: bool | None = None
     """Check the gradients too, and time both passes together."""
+    sanitize: bool | None = None
+    """Run compute-sanitizer. By default, only after an illegal access or outputs that vary."""
+    ncu: bool | None = None
+    """Read the kernels' counters with Nsight Compute."""
     shapes: tuple[str, ...] = Field(default=(), max_length=100)
     """Judge only these of the problem's shapes."""
 

@@ -140,6 +140,17 @@ def _words(verdict: Verdict) -> str:
         facts += [f"registers {k.registers}"] * bool(k.registers)
         facts += [f"local memory {k.local_bytes} B"] * bool(k.local_bytes)
         lines.append(f"{'your' if k.own else 'library'} kernel {k.name}: {', '.join(facts)}")
+    for c in verdict.compiled[:6] if not verdict.kernels else ():
+        local = f", local memory {c.local_bytes} B" * bool(c.local_bytes)
+        lines.append(f"your kernel {c.name}: registers {c.registers}{local}")
+    if verdict.tools:
+        lines.append(", ".join(f"{run.tool} {run.result}" for run in verdict.tools))
+        unsaid = {run.note for run in verdict.tools if run.result == "not_run"}
+        said = " ".join(item.message for item in verdict.feedback)
+        lines += [f"Not run: {why}." for why in sorted(unsaid) if why not in said]
+    for kernel in verdict.counters[:4]:
+        lines.append(f"{kernel.name}: {kernel.advice}")
+        lines.append("  " + ", ".join(f"{key} {n:g}" for key, n in kernel.counters.items()))
     if verdict.log and verdict.status not in ("compile_error", "passed"):
         lines += ["What the solution printed:", verdict.log]
     return "\n".join([*lines, f"Next: {_next_step(verdict)}"])

@@ -1,4 +1,4 @@
-"""The five tools: their schemas, and what a call of each means."""
+"""The tools: their schemas, and what a call of each means."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -29,6 +29,8 @@ class Tool:
     parameters: tuple[str, ...] = ("kernel_code", "problem", "backward")
     mode: Mode | None = None
     """How far it judges a solution, if it does."""
+    option: Literal["sanitize", "ncu"] | None = None
+    """The option that it turns on."""
 
 
 TOOLS = {
@@ -47,6 +49,18 @@ TOOLS = {
         "nothing and is not a submission.",
         ("kernel_code", "problem"),
         mode="compile",
+    ),
+    "sanitize_kernel": Tool(
+        "Check a solution, and run compute-sanitizer on it: finds races, accesses out of bounds "
+        "and reads of uninitialised memory, each with its line. It is not a submission.",
+        mode="check",
+        option="sanitize",
+    ),
+    "profile_kernel": Tool(
+        "Check a solution, and read its kernels' counters with Nsight Compute: says what limits "
+        "each kernel and what to try. It is not a submission.",
+        mode="check",
+        option="ncu",
     ),
     "get_problem": Tool(
         "Get a problem's reference code, shapes, precision rules and card. Call this first.",
@@ -91,7 +105,11 @@ def prepare(scope: Scope, name: str, arguments: object, *, fixed: bool = False) 
     if name == "get_problem":
         lines = briefing.describe(problem, scope.options, backward=backward).split("\n")
         return reply.for_page(lines, given.get("page", 1))
-    return scope.request(given["kernel_code"], problem, mode=TOOLS[name].mode, backward=backward)
+    tool = TOOLS[name]
+    chosen = {"mode": tool.mode, "backward": backward} | (
+        {tool.option: True} if tool.option else {}
+    )
+    return scope.request(given["kernel_code"], problem, **chosen)
 
 
 def _validate(name: str, arguments: object) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import torch
 from kbench.errors import ProblemError
 from kbench.judge.correctness import compare, stated
 from kbench.judge.correctness.calibration import Calibration
-from kbench.judge.correctness.comparison import Comparer, Comparison
+from kbench.judge.correctness.comparison import Comparer, Comparison, Output
 from kbench.judge.correctness.plans import RESCALINGS, SIGNS, Plan, Trial
 from kbench.judge.feedback.diagnosis import Diagnosis
 from kbench.judge.prepared import PreparedProblem
@@ -37,6 +37,8 @@ class Checks:
         self.stock_passed: bool | None = None
         self.signed: Plan | None = None  # The case with mixed signs, if the reference takes it.
         self.stock: dict[str, tuple[Call, Call]] = {}  # For each shape: both sides' claims.
+        self.failed_on: tuple[Plan, Inputs] | None = None
+        self.wrong: tuple[Trial, list[Output]] | None = None  # If it failed by its values.
         calibration = Calibration(problem, last_resort=last_resort)
         self.comparer, self._diagnosis = (
             Comparer(problem, calibration),
@@ -90,7 +92,7 @@ class Checks:
                 if fault.worker is not self.solution.worker:
                     raise
                 fault.case = str(plan)
-            case.result = "failed"
+            case.result, self.failed_on = "failed", (plan, inputs)
             raise
         if self.problem.sequence_length:
             self._earlier.append(inputs)
@@ -215,6 +217,7 @@ class Checks:
         reports = [output.report() for output in (*decided, *comparison.outputs)]
         case.outputs = reports if faults else max(reports, case.outputs, key=_severity)
         if faults:
+            self.wrong = (trial, [output for output, _ in wrong])
             raise Failed("incorrect", *faults)
         self._diagnosis.remember(trial.actual)
 

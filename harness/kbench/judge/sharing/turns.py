@@ -33,6 +33,7 @@ class Seat:
     running: set[Confined] = field(default_factory=set)  # Workers that owe it a reply.
     solution: Confined | None = None  # Once that has loaded a solution.
     evicted: bool = False
+    stays_busy: bool = False
 
 
 class Turns:
@@ -67,7 +68,8 @@ class Turns:
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
         """Around anything that blocks. Others may be timed meanwhile."""
-        if self.seat not in self._busy:  # It has the card to itself, or waits already.
+        # If it is not busy, it has the card to itself, or waits already.
+        if self.seat.stays_busy or self.seat not in self._busy:
             yield
             return
         with self._changed:
@@ -77,6 +79,15 @@ class Turns:
             yield
         finally:
             self._become_busy()
+
+    @contextlib.contextmanager
+    def nothing_timed(self) -> Iterator[None]:
+        """Around kernels too long to drain. In here, never wait for another evaluation."""
+        self.seat.stays_busy = True
+        try:
+            yield
+        finally:
+            self.seat.stays_busy = False
 
     def check(self) -> None:
         """To be called now and then while waiting."""

@@ -1,5 +1,6 @@
 """The judge's end of a builder: the process that reads one submission and has it compiled."""
 
+import threading
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,6 +17,7 @@ class Builder:
     def __init__(self, channel: Channel, turns: Turns) -> None:
         self._channel, self._turns = channel, turns
         self.builds, self.building = session.Builds(), False
+        self._mutex = threading.Lock()  # Tools run side by side.
 
     def __enter__(self) -> Self:
         return self
@@ -38,11 +40,20 @@ class Builder:
         self._ask(session.AwaitBuilds(record=record), session.Builds)
         self.building = False
 
-    def build(self, spec: Any, folder: Path) -> session.Builds:
-        return self._ask(session.BuildExtension(spec=spec, folder=folder), session.Builds)
+    def build(
+        self, spec: Any, folder: Path, variant: session.Variant | None = None
+    ) -> session.Builds:
+        command = session.BuildExtension(spec=spec, folder=folder, variant=variant)
+        return self._ask(command, session.Builds)
+
+    def start_variants(self, variants: list[session.Variant]) -> None:
+        self._ask(session.StartVariants(variants=variants), session.Builds)
+
+    def locate(self, places: list[session.Place]) -> list[session.Place]:
+        return self._ask(session.Places(places=places), session.Places).places
 
     def _ask(self, command: Message, kind: type[Kind]) -> Kind:
-        with self._turns.waiting():
+        with self._turns.waiting(), self._mutex:
             try:
                 self._channel.post(command)
                 while not self._channel.ready(POLL_S):

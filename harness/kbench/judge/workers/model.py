@@ -116,6 +116,12 @@ class RemoteModel:
             repeatable = not like.changed and not self.keeps_state
             return self.worker.ask(m.Profile(repeatable=repeatable), m.Profiled)
 
+    def stage(self, inputs: Inputs) -> m.Arm:
+        """Put the inputs where a `Probe` finds them."""
+        self.construct(inputs.weights)
+        self.hand_over(inputs.all_tensors)
+        return m.Arm(arguments=self._arguments(inputs), differentiate=inputs.differentiate)
+
     def release(self) -> None:
         """Free all that is held for this side but its model."""
         self.forget()

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 from kbench.judge.workers.builder import Builder
 from kbench.judge.workers.worker import Worker
 from kbench.protocol import messages as m
+from kbench.protocol.session import Variant
 from kbench.schema.feedback import Failed, error, warning
 from kbench.schema.solution import Solution
 from kbench.schema.verdict import Feedback
@@ -23,7 +24,11 @@ class SolutionLoader:
         self._key, self._kept = f"jit-1-{digest[:40]}", False
 
     def load(
-        self, builder: Builder, timeout: float, building: Callable[[], AbstractContextManager[None]]
+        self,
+        builder: Builder,
+        timeout: float,
+        building: Callable[[], AbstractContextManager[None]],
+        variant: Variant | None = None,
     ) -> None:
         worker = self.worker
 
@@ -32,7 +37,7 @@ class SolutionLoader:
             worker.turns.seat.running.remove(worker.process)
             try:
                 with building():
-                    built = builder.build(wanted.spec, worker.folder)
+                    built = builder.build(wanted.spec, worker.folder, variant)
             finally:
                 worker.turns.seat.running.add(worker.process)
                 worker.process.resume()

@@ -8,6 +8,7 @@ import struct
 import tempfile
 import threading
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from kbench import sandbox
@@ -20,20 +21,44 @@ from kbench.protocol import session
 from kbench.protocol.channel import Channel, Closed, Message
 
 SPARES = 3
+_WRAPPED_START_S = 60
 _SEND_PATIENCE_S = 20  # A process that reads nothing for this long never will.
+
+
+@dataclass(frozen=True)
+class Wrapper:
+    """A tool that starts the worker as a program, inside the sandbox."""
+
+    command: list[str]
+    read: list[Path]
+    write: list[Path]
 
 
 class Supply:
     def __init__(self, daemon: Channel, device: Device, turns: Turns, scratch: Path) -> None:
-        self._daemon, self._device, self._turns, self._scratch = daemon, device, turns, scratch
+        self._daemon, self._device, self._turns, self.scratch = daemon, device, turns, scratch
         self._mutex = threading.RLock()
         self._spares: list[Worker] = []
         self._builder: Channel | None = None
 
     def worker(
-        self, guards: frozenset[str], read: Sequence[Path] = (), *, on_device: bool = True
+        self,
+        guards: frozenset[str],
+        read: Sequence[Path] = (),
+        *,
+        on_device: bool = True,
+        wrapper: Wrapper | None = None,
     ) -> Worker:
         """A worker that has opened the device, or without `on_device` sees none."""
+        if wrapper:
+            worker = self._spawn(guards, [*read, *wrapper.read], on_device, wrapper)
+            worker.budget_s = _WRAPPED_START_S
+            with contextlib.ExitStack() as undo:
+                undo.callback(worker.close)
+                with worker.running():  # Its imports take seconds, so it stops for others' timing.
+                    worker.collect(m.Done)
+                undo.pop_all()
+            return worker
         with self._mutex:
             usual = on_device and not read and guards == sandbox.available_guards()
             spare = self._spares.pop(0) if usual and self._spares else None
@@ -82,13 +107,23 @@ class Supply:
             raise
         return worker
 
-    def _spawn(self, guards: frozenset[str], read: Sequence[Path], on_device: bool) -> Worker:
+    def _spawn(
+        self,
+        guards: frozenset[str],
+        read: Sequence[Path],
+        on_device: bool,
+        wrapper: Wrapper | None = None,
+    ) -> Worker:
         device, process, (ours, theirs) = self._device, sandbox.Confined(), socket.socketpair()
-        folder = Path(tempfile.mkdtemp(dir=self._scratch))
+        folder = Path(tempfile.mkdtemp(dir=self.scratch))
         folder.chmod(0o755)
         worker = Worker(process, patient(ours), folder, self._turns)
         gpu = on_device and device.is_accelerator
         order = session.SpawnWorker(guards=sorted(guards), read=[folder, *read], gpu=gpu)
+        if wrapper:  # A new interpreter may start the driver before it is told which card is its.
+            card = f"CUDA_VISIBLE_DEVICES={device.card * gpu}"
+            wrapped = {"wrapper": ["env", card, *wrapper.command], "write": wrapper.write}
+            order = order.model_copy(update=wrapped)
         with contextlib.ExitStack() as undo:
             undo.callback(worker.close)
             try:

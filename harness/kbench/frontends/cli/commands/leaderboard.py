@@ -46,6 +46,9 @@ def leaderboard(
     precision: shared.PrecisionOption = "native",
     timeout: shared.TimeoutOption = 120,
     backward: shared.BackwardOption = False,
+    sanitize: Annotated[
+        bool, Option("--sanitize/--no-sanitize", help="Run compute-sanitizer on GPU entries.")
+    ] = True,
     sandbox: shared.SandboxOption = True,
     dataset: shared.DatasetOption = None,
     as_json: shared.JsonOption = False,
@@ -72,6 +75,7 @@ def leaderboard(
             precision=precision,
             timeout=timeout,
             backward=backward,
+            sanitize=sanitize,
             sandbox=sandbox,
         )
         board = job.from_tree(

@@ -38,6 +38,10 @@ def submit(
         list[str] | None, Option(metavar="compile|tf32|all", help="Time this baseline too.")
     ] = None,
     profile: Annotated[bool, Option("--profile", help="List the kernels.")] = False,
+    sanitize: shared.SanitizeOption = None,
+    ncu: Annotated[
+        bool, Option("--ncu", help="Say what limits each kernel, by Nsight Compute.")
+    ] = False,
     seed: Annotated[str | None, Option(help="Repeat the inputs of an earlier verdict.")] = None,
     stock_build: shared.StockBuildOption = False,
     sandbox: shared.SandboxOption = True,
@@ -61,6 +65,8 @@ def submit(
         "rules": rules,
         "stock_only": stock_only,
         "baselines": tuple(dict.fromkeys(filter(None, baselines))),
+        "sanitize": sanitize,
+        "ncu": ncu,
         "seed": seed,
         "stock_build": stock_build,
         "sandbox": sandbox,
@@ -90,7 +96,7 @@ def submit(
         if not os.path.exists(folder / store.VERDICT):  # Else the server shares our runs.
             raise
     if not as_json:
-        print(f"Stored in {folder}")
+        print(f"Stored in {folder}" + f", with {store.NCU_REPORT}" * bool(verdict.ncu_report))
     raise Exit(0 if verdict.ok else 1)
 
 

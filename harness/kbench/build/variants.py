@@ -1,0 +1,68 @@
+"""An extension as a diagnostic tool needs it, and the way from a tool's lines to its source."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import PurePosixPath
+
+from kbench.build import diagnosis
+from kbench.build.spec import BuildSpec, SourceFile
+from kbench.protocol.session import Place, Variant
+from kbench.schema.solution import MAIN_FILE, Solution
+
+# Comments are matched too, so that a kernel is never found inside one.
+_KERNEL_HEAD = re.compile(
+    r"//[^\n]*+|/\*(?:.*?\*/|.*+)"
+    r"|\b__global__\b(?P<head>(?:[^;{}/]|//[^\n]*+|/\*[^;{}]*?\*/|/){0,4000}+\{)",
+    re.S,
+)
+_BLOCKS = "1ull * gridDim.x * gridDim.y * gridDim.z"
+_NUMBER = "blockIdx.x + 1ull * gridDim.x * (blockIdx.y + 1ull * gridDim.y * blockIdx.z)"
+# On the line of the brace, so that no line moves. A smaller grid would change `gridDim`.
+_SKIP = f" if ({_BLOCKS} > 64 && {_NUMBER} != 0 && {_NUMBER} != {_BLOCKS} - 1) return;"
+_BLOCKS_COOPERATE = re.compile(r"this_grid|grid_group|cluster|__threadfence\b")
+
+
+def of(spec: BuildSpec, variant: Variant) -> BuildSpec:
+    """With `few_blocks`, only the first and the last block of a large grid do their work."""
+    if not spec.with_cuda:
+        return spec
+    spec = replace(spec, cuda_cflags=(*spec.cuda_cflags, "-lineinfo"))
+    if variant == "lines" or any(_BLOCKS_COOPERATE.search(file.text) for file in spec.files):
+        return spec
+    return replace(spec, sources=_few_blocks(spec.sources), headers=_few_blocks(spec.headers))
+
+
+def _few_blocks(files: Sequence[SourceFile]) -> tuple[SourceFile, ...]:
+    def changed(found: re.Match[str]) -> str:
+        return found[0] + _SKIP * bool(found["head"])
+
+    return tuple(replace(file, text=_KERNEL_HEAD.sub(changed, file.text)) for file in files)
+
+
+def locate(place: Place, specs: Sequence[BuildSpec], solution: Solution) -> Place:
+    """The same place in the solution's files, with its text. Else `place` as it is."""
+
+    def inside(path: str, line: int | None) -> Place:
+        lines = solution.files[path].split("\n")
+        if not line or line > len(lines):
+            return place
+        return Place(function=place.function, file=path, line=line, text=lines[line - 1][:1000])
+
+    name = PurePosixPath(place.file).name
+    if name == MAIN_FILE:
+        return inside(solution.main, place.line)
+    if own := [path for path in solution.files if PurePosixPath(path).name == name]:
+        return inside(
+            min(own, key=lambda path: place.function not in solution.files[path]), place.line
+        )
+    # Every inline extension has a file of the same name.
+    texts = [f.text for spec in specs for f in spec.files if PurePosixPath(f.name).name == name]
+    defines = re.compile(rf"\b{re.escape(place.function)}\b")
+    for text in sorted(texts, key=lambda text: not defines.search(text))[:1]:
+        wanted = "".join(text.split("\n")[place.line - 1 : place.line]).strip()
+        for path in sorted(solution.files, key=lambda path: wanted not in solution.files[path]):
+            lines = solution.files[path].split("\n")
+            if line := diagnosis.locate(text.split("\n"), place.line - 1, lines):
+                return inside(path, line)
+    return place

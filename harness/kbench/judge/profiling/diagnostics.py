@@ -1,0 +1,196 @@
+"""The last step of an evaluation: what the compilers said, and the tools that are due."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from kbench.judge.correctness import compare
+from kbench.judge.correctness.checks import Checks
+from kbench.judge.job import Job, Results
+from kbench.judge.profiling import ncu, ownership, sanitizer, tools
+from kbench.judge.profiling.tools import Subject
+from kbench.judge.sharing.turns import Evicted, Seat
+from kbench.judge.workers.worker import WorkerFault
+from kbench.protocol import messages as m
+from kbench.schema.feedback import Failed, warning
+from kbench.schema.verdict import CompiledKernel, Feedback, Tool, ToolRun
+
+_ILLEGAL_ACCESS = re.compile(
+    "illegal (memory access|address)|ILLEGAL_ADDRESS|misaligned address|MISALIGNED_ADDRESS"
+)
+_REPEATS = 3
+_QUICK_US = 1e6  # A longer call is not worth repeating.
+_ANSWER_S = 3
+_FAULTS = (Failed, WorkerFault, Evicted, torch.OutOfMemoryError)
+
+Outcome = tuple[ToolRun, list[Feedback]]
+
+
+def run(job: Job, found: Results) -> None:
+    """Adds to `found`. Only a sanitizer's finding can turn a success into a failure."""
+    found.card_alone.close()
+    built = found.builder.builds.kernels if found.builder else {}
+    jit = _jit_kernels(found)
+    found.compiled = [*built.values(), *jit][: ownership.MAX_KERNELS]
+    if not (job.options.sanitize or job.options.ncu or found.failure):
+        return
+    defined = ownership.defined_kernels(found.code.text) if found.code and found.checks else []
+    names = {*defined, *(kernel.name for kernel in jit)} - {k.name for k in built.values()}
+    has_kernels = bool(built or names)
+    due = _sanitizers_due(job, found, has_kernels=has_kernels)
+    if not due and not job.options.ncu:
+        return
+    wanted: list[Tool] = [*due, "ncu"] if job.options.ncu else due
+    if obstacle := _obstacle(job, found, has_kernels=has_kernels):
+        found.tools += [ToolRun(tool=tool, result="not_run", note=obstacle) for tool in wanted]
+        return
+    try:
+        subject = _subject(job, found, list(built), sorted(names))
+        if due:
+            with job.stages.meanwhile("sanitize"):
+                _sanitize(subject, found, due)
+        if job.options.ncu:
+            with job.stages.meanwhile("ncu"):
+                _count(subject, found)
+    except Exception as fault:
+        done = {run.tool for run in found.tools}
+        _record(job, found, [_not_run(tool, fault) for tool in wanted if tool not in done])
+
+
+def _jit_kernels(found: Results) -> list[CompiledKernel]:
+    if found.worker and not found.worker.broken and found.checks:
+        found.worker.budget_s = _ANSWER_S
+        with contextlib.suppress(*_FAULTS):
+            return found.worker.ask(m.ListJitKernels(), m.JitKernels).kernels
+    return []
+
+
+def _sanitizers_due(job: Job, found: Results, *, has_kernels: bool) -> list[Tool]:
+    if job.options.sanitize is not None:
+        return [*sanitizer.TOOLS] * job.options.sanitize
+    if not (has_kernels and found.failure and found.checks):
+        return []
+    for item in found.failure.feedback:
+        if item.code == "out_of_bounds" or _ILLEGAL_ACCESS.search(item.message):
+            return ["memcheck"]
+    return [*sanitizer.TOOLS] * _varies(found.checks)
+
+
+def _varies(checks: Checks) -> bool:
+    """Whether the input that it got wrong gives other outputs when it comes again."""
+    solution = checks.solution
+    if not checks.wrong or solution.keeps_state or solution.last_us > _QUICK_US:
+        return False
+    (trial, outputs), device = checks.wrong, checks.problem.card.device
+    solution.worker.budget_s = _ANSWER_S * _REPEATS
+    with contextlib.suppress(*_FAULTS):
+        for _ in range(_REPEATS if outputs and not solution.worker.broken else 0):
+            again = solution.call(trial.inputs, trial.expected).results(
+                trial.expected, trial.inputs
+            )
+            for y in outputs:
+                errors = compare.measure(again.get(y.name, y.actual), y.actual, y.limit, device)
+                if not errors.within(y.limit):
+                    return True
+    return False
+
+
+def _obstacle(job: Job, found: Results, *, has_kernels: bool) -> str | None:
+    if job.options.mode == "compile":
+        return "the solution was only built"
+    if not found.checks or (found.failure and found.failure.status in ("timeout", "rejected")):
+        return "the solution failed in a way that the tool cannot look into"
+    return None if has_kernels else "the solution has no CUDA or Triton kernel of its own"
+
+
+def _subject(job: Job, found: Results, cuda: list[str], jit: list[str]) -> Subject:
+    """On the input that it failed on, or else at the smallest timed shape. The solution's first
+    worker ends here, and makes room."""
+    checks, turns = found.checks, job.card.turns
+    assert checks and found.worker and found.builder and found.code
+    checks.solution.forget()
+    with turns.waiting():
+        found.worker.process.close()
+    turns.seat.solution, turns.seat.evicted = None, False
+    problem = checks.problem
+    if found.failure and checks.failed_on:
+        case, inputs = str(checks.failed_on[0]), checks.failed_on[1]
+    else:
+        draws = ((shape, problem.draw(shape, job.seed, "tools")) for shape in problem.problem.timed)
+        shape, inputs = min(draws, key=lambda draw: draw[1].bytes)
+        case = f"the problem's own inputs ({shape.label(job.card.device.name)})"
+    return Subject(
+        job, problem, found.builder, found.code, inputs, case, cuda, jit, found.tool_logs
+    )
+
+
+def _sanitize(subject: Subject, found: Results, due: list[Tool]) -> None:
+    idle = {tool: why for tool in due if (why := sanitizer.why_idle(tool, subject))}
+    busy = [tool for tool in due if tool not in idle]
+    tools.Program("compute-sanitizer", subject)  # If it is missing, nothing is built for it.
+    subject.builder.start_variants(sorted(set(map(sanitizer.variant, busy))))
+    outcomes = _side_by_side(
+        subject, {t: functools.partial(sanitizer.run, t, subject) for t in busy}
+    )
+    _record(subject.job, found, outcomes)
+    found.tools += [ToolRun(tool=tool, result="not_run", note=why) for tool, why in idle.items()]
+
+
+def _count(subject: Subject, found: Results) -> None:
+    def count() -> Outcome:
+        found.counters, found.ncu_report = ncu.run(subject)
+        return ToolRun(tool="ncu", result="passed", note=subject.case), []
+
+    if found.failure:
+        found.tools.append(ToolRun(tool="ncu", result="not_run", note="the solution is not right"))
+        return
+    tools.Program("ncu", subject)
+    subject.builder.start_variants(["lines"])
+    _record(subject.job, found, _side_by_side(subject, {"ncu": count}))
+
+
+def _side_by_side(subject: Subject, work: dict[Tool, Callable[[], Outcome]]) -> list[Outcome]:
+    """Each takes its own turns at the card, and as many run at once as its memory allows."""
+    card, footprint = subject.problem.card, subject.problem.footprint
+    turns, seat = card.turns, card.turns.seat
+
+    def seated(tool: Tool) -> Outcome:
+        with turns.seated(Seat(seat.is_cancelled, contextlib.nullcontext)):
+            try:
+                card.device.memory()  # It binds this thread to the card.
+                return work[tool]()
+            except Exception as fault:
+                return _not_run(tool, fault)
+
+    def need(count: int) -> int:
+        return max((count + 1) * (footprint // 2 + card.device.worker_bytes), footprint)
+
+    fitting = (n for n in range(len(work), 1, -1) if need(n) <= card.memory.capacity)
+    count = next((n for n in fitting if card.memory.has_room(need(n))), 1)
+    card.memory.resize(need(count))
+    with turns.waiting(), ThreadPoolExecutor(count) as pool:
+        return list(pool.map(seated, work))
+
+
+def _not_run(tool: Tool, fault: Exception) -> Outcome:
+    return ToolRun(tool=tool, result="not_run", note=tools.reason(fault)), []
+
+
+def _record(job: Job, found: Results, outcomes: list[Outcome]) -> None:
+    """A finding is the cause of whatever else went wrong, so it comes first."""
+    found.tools += [run for run, _ in outcomes]
+    items = [item for _, feedback in outcomes for item in feedback]
+    found.remarks += [item for item in items if item.level != "error"]
+    if errors := [item for item in items if item.level == "error"]:
+        before = found.failure
+        status, rest = (before.status, before.feedback) if before else ("incorrect", [])
+        found.failure = Failed(status, *errors, *rest)
+    elif job.options.sanitize or job.options.ncu:
+        missed = [run for run, _ in outcomes if run.result == "not_run"]
+        for why in dict.fromkeys(run.note for run in missed):
+            names = ", ".join(run.tool for run in missed if run.note == why)
+            found.remarks.append(warning("tool_not_run", f"Not run: {names}, because {why}."))

@@ -1,0 +1,191 @@
+"""From a tool's text to feedback, and from a solution's source to a tool's build."""
+
+import contextlib
+import threading
+import time
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from kbench.build import plain_name, variants
+from kbench.build.spec import inline_spec
+from kbench.judge.profiling import bottleneck, findings, sanitizer_log
+from kbench.judge.sharing.turns import Seat, Turns
+from kbench.protocol.session import Place
+from kbench.schema.solution import MAIN_FILE, Solution
+from kbench.schema.verdict import CompiledKernel
+
+KERNEL = """
+__global__ void total(float* y) {
+  __shared__ float s[64];
+  s[threadIdx.x] = y[threadIdx.x];
+  y[0] = s[63];
+}"""
+WRITE, READ = 7, 8  # In cuda.cu, after the three lines that load_inline adds.
+MEMCHECK = f"""========= COMPUTE-SANITIZER
+========= Invalid __global__ read of size 4 bytes
+=========     at __ldg(const float *)+0x70 in sm_32_intrinsics.hpp:134
+=========     by thread (4,0,0) in block (95,0,0)
+=========     Access to 0x7f6510c09600 is out of bounds
+=========     and is 1 bytes after the nearest allocation at 0x7f6510c00000 of size 38,400 bytes
+=========         Device Frame: void <unnamed>::total<float>(T1 *)+0x30 in cuda.cu:{WRITE}
+=========
+========= ERROR SUMMARY: 1 error
+"""
+
+
+def race(severity, file="cuda.cu"):
+    return (
+        f"========= {severity}: Race reported between Read access at total(float *)+0x90 in "
+        f"{file}:{READ}\n=========     and Write access at total(float *)+0x10 in cuda.cu:{WRITE} "
+        "[1,024 hazards]\n"
+    )
+
+
+def describe(tool, log, kernel=KERNEL):
+    code = Solution(files={MAIN_FILE: f'import torch\nCUDA = """{kernel}"""\n'})
+    specs = [inline_spec("other", "", "\n\n\n\nint unrelated;"), inline_spec("e", "", kernel)]
+    reports = sanitizer_log.reports(log)
+    for report in reports:
+        report.places[:] = [variants.locate(place, specs, code) for place in report.places]
+    return findings.describe(tool, reports, code, {"total"}, "a case")
+
+
+def test_an_access_inside_a_header_is_traced_to_the_solutions_own_line():
+    (found,) = describe("memcheck", MEMCHECK * 2)
+    assert (found.level, found.line) == ("error", 5)
+    assert found.message == (
+        "memcheck, in `total`: Invalid __global__ read of size 4 bytes at line 5 by thread (4,0,0) "
+        "in block (95,0,0); the address is out of bounds and is 1 bytes after the nearest "
+        "allocation of size 38,400 bytes. This happened on a case."
+    )
+
+
+def test_a_librarys_kernel_is_not_the_solutions_fault():
+    assert describe("initcheck", MEMCHECK.replace("total", "gemm").replace("cuda.cu", "x.cu")) == []
+
+
+@pytest.mark.parametrize(
+    ("log", "kernel", "level"),
+    [
+        (race("Error"), KERNEL, "error"),
+        (race("Warning"), KERNEL, "error"),
+        (race("Warning"), KERNEL + " // Not volatile s; and no mbarrier.", "error"),
+        (race("Warning"), KERNEL.replace("__shared__", "volatile __shared__"), "warning"),
+        (race("Error"), KERNEL.replace("__shared__", "volatile __shared__"), "error"),
+        (race("Warning", "mma.hpp"), KERNEL, "warning"),
+        (race("Error"), KERNEL + 'asm("mbarrier.init");', "warning"),
+    ],
+)
+def test_which_races_are_real(log, kernel, level):
+    (found,) = describe("racecheck", log, kernel)
+    assert (found.level, found.line) == (level, 5) and "the write at line 5" in found.message
+
+
+def test_a_place_in_another_file_keeps_that_files_name():
+    code = Solution(files={MAIN_FILE: "import torch", "src/total.cu": KERNEL})
+    place = variants.locate(Place(function="total", file="total.cu", line=5), [], code)
+    assert (place.file, place.line, place.text) == ("src/total.cu", 5, "  y[0] = s[63];")
+
+
+def test_a_tool_in_trouble_has_not_passed():
+    log = "========= Error: Device not supported. Please refer to the manual\n"
+    assert sanitizer_log.complaint(log).startswith("Device not supported")
+    assert not sanitizer_log.is_complete(log) and sanitizer_log.is_complete(MEMCHECK)
+
+
+@given(st.lists(st.sampled_from((MEMCHECK + race("Error")).split(" ")) | st.text(max_size=5)))
+def test_any_log_gives_printable_findings(pieces):
+    log = "========= " + " ".join(pieces) + "\n"
+    for tool in ("memcheck", "racecheck"):
+        for found in describe(tool, log):
+            assert found.message.startswith(tool) and "\x1b" not in found.message
+
+
+@pytest.mark.parametrize(
+    ("symbol", "name"),
+    [
+        ("_Z5scalePf", "scale"),
+        ("_Z5scale6float4", "scale"),
+        ("_ZN39_GLOBAL__N__0f1e2d3c_7_cuda_cu_012345675scaleIfEEvPT_", "scale"),
+        ("scale_2", "scale_2"),
+    ],
+)
+def test_plain_names(symbol, name):
+    assert plain_name(symbol) == name
+
+
+@given(st.sampled_from(["", "_Z", "_ZN", "_Z0"]), st.text())
+def test_any_symbol_has_a_plain_name(start, rest):
+    CompiledKernel(name=plain_name(start + rest), registers=0, local_bytes=0, shared_bytes=0)
+
+
+def test_few_blocks_changes_only_the_kernels_and_moves_no_line():
+    source = (
+        "// a __global__ function\nint host() { return 1; }\n__global__ void declared(int);\n"
+        "__global__ void __launch_bounds__(64) k(int a,  // rows; {x}\n int b /* n */) {\n}"
+    )
+    lines = variants.of(inline_spec("e", "", source), "few_blocks").sources[1].text.split("\n")[3:]
+    changed = [new for old, new in zip(source.split("\n"), lines, strict=True) if new != old]
+    assert len(changed) == 1 and changed[0].startswith(" int b /* n */) { if (")
+
+
+HEALTHY = dict.fromkeys(bottleneck.METRICS, 0) | {
+    **{"ns": 1e5, "cycles": 2e7, "dram": 30, "memory": 30, "compute": 20, "possible": 100},
+    **{"blocks": 4096, "sms": 132, "sectors": 4e6, "ideal_sectors": 4e6, "read": 1e8},
+    **{"by_registers": 8, "by_shared": 4, "by_blocks": 32},
+}
+
+
+@pytest.mark.parametrize(
+    ("limit", "change"),
+    [
+        ("latency", {}),
+        ("launch", {"ns": 2500, "blocks": 1}),
+        ("small_grid", {"blocks": 16}),
+        ("bandwidth", {"dram": 90, "memory": 90}),
+        ("uncoalesced", {"dram": 90, "memory": 90, "sectors": 3e7}),
+        ("spills", {"dram": 90, "memory": 90, "local_sectors": 4e6}),
+        ("bank_conflicts", {"wavefronts": 1.6e7, "ideal_wavefronts": 1e6}),
+        ("latency", {"wavefronts": 16e3, "ideal_wavefronts": 1e3}),  # Too few to matter.
+        ("occupancy", {"possible": 12.5}),
+        ("tensor_cores", {"possible": 12.5, "tensor": 80, "compute": 80}),
+        ("idle_tensor_cores", {"ffma": 1e10, "compute": 70}),
+        ("float64", {"fp64": 80, "compute": 80}),
+        ("compute", {"compute": 80}),
+        ("cache", {"memory": 80}),
+    ],
+)
+def test_what_limits_a_kernel(limit, change):
+    assert bottleneck.assess("k", HEALTHY | change).limit == limit
+
+
+CELLS = st.sampled_from(["0", "0.001", "12.5", "1,000,000", "9" * 99, "n/a", ""]) | st.text()
+
+
+@given(st.lists(st.lists(CELLS, min_size=20, max_size=30), max_size=3))
+def test_any_table_gives_finite_counters(rows):
+    table = [["Kernel Name", *bottleneck.METRICS.values()], *rows]
+    log = "\n".join(",".join(f'"{cell}"' for cell in row) for row in table)
+    for kernel in bottleneck.read(log):
+        assert kernel.model_validate_json(kernel.model_dump_json()) == kernel
+
+
+def test_no_timing_starts_while_a_sanitizer_waits_for_its_kernel():
+    turns, events = Turns(), []
+
+    def timer():
+        with turns.seated(Seat(lambda: False, contextlib.nullcontext)):
+            events.append("asked")
+            with turns.alone(lambda: True, own_solution_too=False):
+                events.append("timed")
+
+    thread = threading.Thread(target=timer)
+    with turns.seated(Seat(lambda: False, contextlib.nullcontext)):
+        with turns.nothing_timed(), turns.waiting():
+            thread.start()
+            time.sleep(0.2)
+            events.append("sanitized")
+        with turns.waiting():
+            thread.join()
+    assert events == ["asked", "sanitized", "timed"]

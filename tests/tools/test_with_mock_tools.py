@@ -1,0 +1,143 @@
+"""The way to a tool and back, on the CPU. The mock prints what the solution leaves for it."""
+
+import os
+import sys
+
+import pytest
+from judging import codes, judge, solution, words
+from kbench import sandbox
+from kbench.client import launcher
+from kbench.frontends.server import reply
+from kbench.judge.profiling.bottleneck import METRICS
+from kbench.storage import store
+
+pytestmark = pytest.mark.skipif(
+    "namespaces" not in sandbox.available_guards(), reason="the tools need namespaces"
+)
+MOCK = f"""#!/bin/sh
+export MOCK=ncu
+while [ "$1" != {sys.executable} ]; do
+  case $1 in --tool) MOCK=$2;; --log-file) export LOG=$2;; --export) export REPORT=$2.ncu-rep;; esac
+  shift
+done
+"$@"
+echo '========= ERROR SUMMARY: 0 errors' >>$LOG
+"""
+PRELUDE = '''
+import os, time
+KERNEL = """
+__global__ void relu(float* x) {
+  x[threadIdx.x + 1] = 0;
+}"""
+def under(tool, log=""):
+    if os.environ.get("MOCK") == tool:
+        with open(os.environ["LOG"], "a") as file:
+            file.write(log)
+        return True
+'''
+LINE = 7
+FRAME = f"=========     at relu(float *)+0x70 in kbench_solution.py:{LINE}\n"
+INVALID = f"========= Invalid __global__ write of size 4 bytes\n{FRAME}"
+UNINITIALISED = f"========= Uninitialized __global__ memory read of size 4 bytes\n{FRAME}"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def mocks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bin")
+    for name in ("compute-sanitizer", "ncu"):
+        (folder / name).write_text(MOCK)
+        (folder / name).chmod(0o755)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
+        yield folder
+        launcher.stop()
+
+
+def run(forward, **options):
+    return judge(solution(forward, prelude=PRELUDE), **options)
+
+
+def results(verdict):
+    return {run.tool: run.result for run in verdict.tools}
+
+
+def test_a_finding_fails_a_right_solution_and_a_harmless_read_does_not():
+    forward = f"under('memcheck', {INVALID!r}), under('initcheck', {UNINITIALISED!r})"
+    verdict = run(f"{forward}\nreturn x.relu()", sanitize=True, mode="full")
+    assert (verdict.status, verdict.ranked, verdict.speedup) == ("incorrect", False, None)
+    first = verdict.feedback[0]
+    assert (first.code, first.line) == ("invalid_access", LINE)
+    assert first.excerpt.strip() == "x[threadIdx.x + 1] = 0;"
+    assert verdict.summary.startswith("memcheck, in `relu`: Invalid __global__ write")
+    assert [f.level for f in verdict.feedback if f.code == "uninitialised_read"] == ["warning"]
+    assert results(verdict) == {
+        "memcheck": "failed",
+        "initcheck": "passed",
+        "racecheck": "not_run",
+        "synccheck": "not_run",
+    }
+
+
+def test_outputs_that_vary_call_the_tools_and_a_read_that_matters_fails():
+    verdict = run(f"""
+        under('initcheck', {UNINITIALISED!r})
+        return x.relu() + torch.empty_like(x).nan_to_num(0).clamp(0, 9) + time.time_ns() % 997 / 1e5
+    """)
+    assert (verdict.status, codes(verdict)[:2]) == (
+        "incorrect",
+        ["uninitialised_read", "wrong_values"],
+    )
+    assert results(verdict)["memcheck"] == "passed"
+
+
+def test_an_illegal_access_calls_memcheck_unless_that_is_switched_off():
+    forward = f"""
+        under('memcheck', {INVALID!r})
+        raise RuntimeError('CUDA error: an illegal memory access was encountered')
+    """
+    verdict = run(forward)
+    assert (verdict.status, verdict.feedback[0].line) == ("runtime_error", LINE)
+    assert results(verdict) == {"memcheck": "failed"}
+    assert run(forward, sanitize=False).tools == []
+
+
+def test_steady_wrong_values_call_no_tool():
+    verdict = run("return x.relu() + 1")
+    assert (verdict.status, verdict.tools) == ("incorrect", [])
+
+
+def test_a_tool_that_hangs_or_dies_is_not_run():
+    forward = """
+        under('memcheck') and time.sleep(60)
+        under('initcheck') and os.kill(os.getppid(), 9) is os._exit(1)
+        return x.relu()
+    """
+    verdict = run(forward, sanitize=True, timeout=20)
+    assert verdict.status == "correct" and set(results(verdict).values()) == {"not_run"}
+    assert "memcheck, because it did not finish within 5 s" in words(verdict)
+    assert "initcheck, because under the tool, its process ended" in words(verdict)
+
+
+def test_counters_and_the_report_reach_the_run_folder_and_a_model(tmp_path):
+    values = {"ns": "80,000", "dram": 90, "memory": 90, "compute": 20, "blocks": 4096, "sms": 132}
+    head = ",".join(f'"{name}"' for name in ("Kernel Name", *map(METRICS.get, values)))
+    table = f"{head}\n" + ",".join(f'"{cell}"' for cell in ("_Z4reluPf", *values.values())) + "\n"
+    verdict = run(
+        f"""
+        if under('ncu', {table!r}):
+            open(os.environ['REPORT'], 'wb').write(b'NVR\\0\\xff')
+        return x.relu()
+        """,
+        ncu=True,
+    )
+    assert [(k.name, k.limit) for k in verdict.counters] == [("relu", "bandwidth")]
+    folder = store.save(verdict, "", tmp_path)
+    assert (folder / store.NCU_REPORT).read_bytes() == b"NVR\0\xff"
+    assert store.load(folder).counters == verdict.counters
+    assert "relu: It is bound by memory bandwidth, at 90%" in reply.for_verdict(verdict).text
+
+
+def test_a_solution_without_gpu_kernels_needs_no_tool():
+    verdict = judge(sanitize=True, ncu=True)
+    assert verdict.status == "correct" and "tool_not_run" not in codes(verdict)
+    assert [run.result for run in verdict.tools] == ["not_run"] * 5
