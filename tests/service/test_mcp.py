@@ -25,7 +25,7 @@ def test_a_pass_a_compile_error_and_a_wrong_result(tmp_path, transport):
 
     async def talk(server):
         async with Client(server) as client:
-            assert len((await client.list_tools()).tools) == 5
+            assert len((await client.list_tools()).tools) == 7
             results = [await client.call_tool(n, {"kernel_code": code}) for n, code, _ in calls]
         async with Client(server, mode="legacy") as client:
             return results, await client.call_tool("submit_kernel", {"code": RIGHT})

@@ -18,7 +18,7 @@ BOUND, OPEN = Scope(Options(device="cpu"), problem()), Scope(Options(device="cpu
 
 def test_schemas_are_flat_closed_and_alike_in_all_forms():
     forms = [tools.schemas(form, bound=True) for form in ("mcp", "openai", "anthropic")]
-    assert len(forms[0]) == 5
+    assert len(forms[0]) == 7
     for mcp, openai, anthropic in zip(*forms, strict=True):
         schema = mcp["inputSchema"]
         assert schema == openai["function"]["parameters"] == anthropic["input_schema"]
