@@ -108,7 +108,8 @@ def _reply_in(completion: Any) -> str:
                 given = call["function"]["arguments"]
                 said.append((json.loads(given) if isinstance(given, str) else given)["kernel_code"])
     texts = [part for part in said if isinstance(part, str)]
-    code = [part for part in texts if re.search(r"class\s+ModelNew\b|ModelNew\s*=", part)]
+    defines = r"class\s+ModelNew\b|ModelNew\s*=|def (run|custom_kernel)\("
+    code = [part for part in texts if re.search(defines, part)]
     return (code or texts)[-1]
 
 

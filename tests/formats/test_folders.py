@@ -9,17 +9,11 @@ from kbench.frontends.batch import sources
 from kbench.frontends.leaderboard import tree
 from kbench.schema.problem import Shape, Spec
 from kbench.storage import store
+from suites import write
 
 CHECK = {"device": "cpu", "mode": "check"}
 HELPED = solution("return helper.relu(x)", prelude="import helper")
 HELPER = "def relu(x):\n    return x.relu()\n"
-
-
-def write(folder, files):
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return folder
 
 
 def test_any_files_come_out_as_they_went_in():

@@ -74,7 +74,9 @@ class Machine:
         folders = [self.torch / "include", self.torch / "include/torch/csrc/api/include"]
         folders += [self.cuda / "include"] if cuda and self.cuda else []
         folders.append(Path(sysconfig.get_path("include", scheme="posix_prefix")))
-        return folders + ([*self._wheel_folders("include"), _CPU_WHEEL] if cuda else [])
+        return folders + (
+            [*self._wheel_folders("include"), *self._cutlass_folders(), _CPU_WHEEL] if cuda else []
+        )
 
     def cuda_library_folders(self) -> list[Path]:
         assert self.cuda is not None
@@ -119,6 +121,8 @@ class Machine:
         }
         for package in parts.values():
             raise MissingBackEnd(_lacks(f"the header {header}", package))
+        if header.startswith(("cutlass/", "cute/")) and not self._cutlass_folders():
+            raise MissingBackEnd("CUTLASS is not installed. Run `pip install nvidia-cutlass`.")
 
     def require_library(self, name: str) -> None:
         """Raise if this library, which the linker did not find, is one that CUDA should supply."""
@@ -129,6 +133,10 @@ class Machine:
     @cached_property
     def _operator_headers(self) -> frozenset[str]:
         return frozenset(os.listdir(self.torch / "include/ATen/ops"))
+
+    def _cutlass_folders(self) -> list[Path]:
+        source = self.torch.parent / "cutlass_library/source"
+        return [source / "include", source / "tools/util/include"] if source.is_dir() else []
 
     def _wheel_folders(self, kind: str) -> list[Path]:
         return sorted(self.torch.parent.glob(f"nvidia/*/{kind}"))

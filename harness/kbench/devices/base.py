@@ -76,6 +76,7 @@ class Clock(ABC):
     slack_us: ClassVar[float]
     slack_share: ClassVar[float]
     offset_us: ClassVar[float]  # How far a time may be off in one process, in all samples alike.
+    events_us = 0.0  # What a stopwatch reads around nothing.
     drift: ClassVar[float]  # How much slower the reference may get through the machine's load.
     budget_s: ClassVar[float]  # For timing one shape,
     close_budget_s: ClassVar[float]  # and while it is open which side is the faster.

@@ -7,11 +7,12 @@ from collections.abc import Collection
 from pathlib import Path
 
 from kbench.errors import UsageError
-from kbench.formats import datasets, replies
+from kbench.formats import datasets, packed, replies, suites
 from kbench.schema.problem import Problem
 from kbench.storage.paths import bundled
 
 _COMMENT = re.compile(r"^[ \t]*#[ \t]*problem:[ \t]*(\S[^\n]*)", re.M | re.I)
+_LEADERBOARD = re.compile(r"^#!POPCORN[ \t]+leaderboard[ \t]+(\S+)", re.M)
 KERNELBENCH_FILE = re.compile(r"level_(\d{1,9})_problem_(\d{1,9})_sample_\d+", re.A)
 _MOST_LISTED = 12
 
@@ -22,6 +23,7 @@ def registered() -> dict[str, Path]:
     for folder in (bundled("problems"), Path("problems").absolute()):
         found |= {path.stem: path for path in sorted(folder.glob("[!_]*.py"))}
         found |= {path.parent.name: path.parent for path in sorted(folder.glob("*/model.py"))}
+        found |= {path.name: path for path in sorted(folder.glob("*/")) if suites.mark_in(path)}
     return found
 
 
@@ -30,21 +32,34 @@ def names() -> list[str]:
     return list(dict.fromkeys([*registered(), *datasets.entries()]))
 
 
-def load(problem: str | Path) -> Problem:
-    """The problem with this name, or at this path."""
+def load(problem: str | Path, solution: str = "") -> Problem:
+    """The problem with this name, or at this path. Of a set, the one that `solution` names."""
     if isinstance(problem, Path) or (problem not in registered() and _exists(problem)):
-        return Problem.from_path(problem)
+        found = suites.read_problem(Path(problem).absolute(), wanted=declared(solution))
+        return found or Problem.from_path(problem)
     return by_name(problem)
 
 
 def by_name(name: str) -> Problem:
     """A known problem. Safe for names from strangers: it never reads `name` as a path."""
     if path := registered().get(name):
-        return Problem.from_path(path)
+        return Problem.from_path(path, name)
     entries = datasets.entries()
     if entry := entries.get(datasets.canonical(name)):
         return entry.load()
     raise UsageError(f"There is no problem {name[:200]!r}. {_advice(name, list(entries))}")
+
+
+def at(file: Path) -> Problem:
+    """Another harness's problem, under its registered name if it has one."""
+    names = [name for name, folder in registered().items() if folder == file.parent]
+    return Problem.from_path(file, *names[:1])
+
+
+def declared(solution: str) -> str | None:
+    """The problem that a solution of another harness names."""
+    line = _LEADERBOARD.search(solution)
+    return packed.header_of(solution).problem or (line[1] if line else None)
 
 
 def named_by(path: Path, known: Collection[str]) -> str | None:
@@ -61,12 +76,20 @@ def named_by(path: Path, known: Collection[str]) -> str | None:
 
 def infer(text: str, path: Path | None = None) -> Problem:
     """The problem that a solution answers. A solution may name a problem, but never a path."""
-    comment = _COMMENT.search(text)
-    if path is not None and (placed := named_by(path, known := names())):
-        # Generated code is full of remarks such as "# Problem: a fused softmax".
-        meant = comment and datasets.canonical(comment[1].strip()) in known
-        if not meant or KERNELBENCH_FILE.search(path.name):
-            return by_name(placed)
+    comment, wanted = _COMMENT.search(text), declared(text)
+    # Generated code is full of remarks such as "# Problem: a fused softmax".
+    named = comment and datasets.canonical(comment[1].strip()) in names()
+    if (
+        path is not None
+        and not named
+        and (beside := suites.near(path, packed.header_of(text).problem))
+    ):
+        return at(beside)
+    if wanted:
+        return by_name(wanted)
+    placed = path and named_by(path, names())
+    if path and placed and (not named or KERNELBENCH_FILE.search(path.name)):
+        return by_name(placed)
     if comment:
         return by_name(comment[1].strip())
     try:
@@ -99,7 +122,7 @@ def _advice(name: str, in_datasets: list[str]) -> str:
     if close := difflib.get_close_matches(name[:100], known, n=1):
         return f"Did you mean {close[0]}?"
     more = f" and {len(known) - _MOST_LISTED} more" if len(known) > _MOST_LISTED else ""
-    return f"Known problems: {', '.join(known[:_MOST_LISTED])}{more}."
+    return f"Known problems: {', '.join(known[:_MOST_LISTED])}{more}. --dataset adds others."
 
 
 def _exists(path: str) -> bool:

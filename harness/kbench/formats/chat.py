@@ -90,9 +90,11 @@ def read(text: str) -> Reply:
     return Reply(text, [*pieces, Piece(start, len(text), language)], reasoned, cut_off=False)
 
 
-def defines_model(text: str, piece: Piece) -> bool:
+def defines_model(text: str, piece: Piece, function: str | None = None) -> bool:
+    """Or defines `function`."""
     indent = "" if piece.language is None else "[ \t]*"
-    return bool(re.search(f"(?m)^{indent}{_DEFINES}", text[piece.start : piece.end]))
+    other = rf"|def {re.escape(function)}\(" if function else ""
+    return bool(re.search(f"(?m)^{indent}(?:{_DEFINES}{other})", text[piece.start : piece.end]))
 
 
 def only(text: str, pieces: list[Piece], lines: bool = True) -> str:

@@ -1,7 +1,7 @@
-"""Problems from outside: a KernelBench checkout, any folder, or Parquet and JSONL files."""
+"""Problems from outside: a checkout of a benchmark, any folder, or Parquet and JSONL files."""
 
+import contextlib
 import functools
-import json
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from kbench.errors import UsageError
-from kbench.formats import files
+from kbench.errors import KbenchError, UsageError
+from kbench.formats import files, records, suites
 from kbench.schema import text
 from kbench.schema.problem import Problem
 
@@ -20,7 +20,6 @@ _NAME = re.compile(r"level_?(\d{1,9})/(\d{1,9})(?:_[^/]*)?", re.I | re.A)
 _FLAT_NAME = re.compile(r"l(?:evel)?_?(\d{1,9})_p(?:roblem)?_?(\d{1,9})", re.I | re.A)
 _LEVEL = re.compile(r"level_?(\d{1,9})", re.I | re.A)
 _WHOLE_NUMBER = re.compile(r"(?:level[_ ]?)?(\d{1,9})(?:\.0*)?", re.I | re.A)
-_SPACE = re.compile(r"[\s\ufeff]*")
 
 Row = dict[str, Any]
 
@@ -66,7 +65,8 @@ def read(path: Path) -> dict[str, Entry]:
     found: dict[str, Entry] = {}
     try:
         for entry in _folder(path.absolute()) if path.is_dir() else _table(path.absolute()):
-            if (first := found.setdefault(entry.name, entry)).content != entry.content:
+            first = found.setdefault(entry.name, entry)
+            if first.content != entry.content and not _alike(first, entry):
                 fault = f"{entry.name} is both {first.place} and {entry.place}. Remove one."
                 found[entry.name] = replace(first, fault=fault)
     except OSError as error:
@@ -74,6 +74,13 @@ def read(path: Path) -> dict[str, Entry]:
     if not found:
         raise UsageError(f"The data set {path} holds no problems.")
     return found
+
+
+def _alike(first: Entry, second: Entry) -> bool:
+    """SOL-ExecBench keeps a copy of a problem beside each of its solutions."""
+    with contextlib.suppress(KbenchError):
+        return bool(first.load().origin) and first.load().sha256 == second.load().sha256
+    return False
 
 
 def numbers(name: str) -> tuple[int, int] | None:
@@ -105,20 +112,11 @@ def whole_number(row: Row, column: str) -> int | None:
 
 def json_rows(content: str) -> Iterator[tuple[int, Row | str]]:
     """Each object of JSONL or of a JSON array, with its line; or what is wrong with that line."""
-    decoder, at, line, counted = json.JSONDecoder(strict=True), 0, 1, 0
-    while (at := _SPACE.match(content, at).end()) < len(content):  # type: ignore[union-attr]
-        line, counted = line + content.count("\n", counted, at), at
-        try:
-            value, at = decoder.raw_decode(content, at)
-        except (ValueError, RecursionError) as error:
-            yield line, f"it is not JSON ({getattr(error, 'msg', type(error).__name__)})"
-            at = content.find("\n", at) + 1 or len(content)
-            continue
-        for item in value if isinstance(value, list) else [value]:
-            if isinstance(item, dict):
-                yield line, {key.strip().lower(): field for key, field in item.items()}
-            else:
-                yield line, "it is not a JSON object"
+    for line, item in records.rows(content):
+        if isinstance(item, dict):
+            yield line, {key.strip().lower(): field for key, field in item.items()}
+        else:
+            yield line, str(item) if isinstance(item, ValueError) else "it is not a JSON object"
 
 
 def _level_folders(folder: Path) -> list[Path]:
@@ -134,7 +132,9 @@ def _folder(folder: Path) -> Iterator[Entry]:
         for level in levels:
             yield from _folder(level)
         return
-    for path in _files(folder, ".py"):
+    others = [Entry(name, name, str(path), path) for name, path in suites.problems_below(folder)]
+    yield from others
+    for path in [] if others else _files(folder, ".py"):  # Beside those, it is a harness's script.
         name = path.stem
         if flat := _FLAT_NAME.fullmatch(name):
             name = canonical(f"level{flat[1]}/{flat[2]}")
@@ -143,7 +143,9 @@ def _folder(folder: Path) -> Iterator[Entry]:
         yield Entry(name, path.name, str(path), path)
     for path in sorted(folder.glob("[!_.]*/model.py")):
         yield Entry(path.parent.name, path.parent.name, str(path), path.parent)
-    for place in (folder, folder / "data"):  # A download of the data set keeps them in data/.
+    for place in (
+        () if others else (folder, folder / "data")
+    ):  # A download of the data set keeps them in data/.
         for path in _files(place, ".parquet", ".jsonl"):
             yield from _table(path)
 

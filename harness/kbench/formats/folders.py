@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 from kbench.errors import UsageError
-from kbench.formats import files, packed
+from kbench.formats import extension, files, packed, records, solution_json
 from kbench.formats.replies import MAX_READ_BYTES, MAX_SOURCE_BYTES, bounded
 from kbench.schema import text
 from kbench.schema.solution import MAX_FILES, check_paths
@@ -16,6 +16,7 @@ from kbench.storage import store
 
 CODE = (".py", ".cu", ".cuh", ".cpp", ".cc", ".cxx", ".c", ".h", ".hpp", ".inl", ".ptx")
 MAX_PROBLEM_BYTES = 16 << 30
+MAINS = (store.SOURCE, "solution.json", "submission.py", "kernel.py", "main.py")
 _NOTES = (".md", ".log", ".pyc")
 _IMPORT = re.compile(r"(?m)^[ \t]*(?:from[ \t]+(\.*[\w.]*)[ \t]+)?import[ \t]+\(?([\w., \t]+)")
 _QUOTED = re.compile(r"""["'<}]/?([\w+-][\w./+-]{0,199})(?=\\?["'>])""")
@@ -60,6 +61,8 @@ def read_solution(path: Path, entry: str | None = None) -> str:
     if file_name not in ("", name):
         raise UsageError(f"The entry point {entry} is not in {name}. Submit the folder.")
     main = files.read(folder / name, "solution", limit=MAX_READ_BYTES)
+    if name.lower().endswith(".json"):
+        return _from_json(folder / name, main)
     if packed.is_packed(main) and not entry:  # As it was stored.
         return bounded(main)
     if whole and not (folder / store.VERDICT).exists():
@@ -73,9 +76,20 @@ def read_solution(path: Path, entry: str | None = None) -> str:
         raise UsageError(f"Cannot read the solution {path}: {error}.") from None
 
 
+def _from_json(path: Path, content: str) -> str:
+    def beside(name: str) -> str | None:
+        return files.decode(_content(path.parent, name)) if (path.parent / name).exists() else None
+
+    try:
+        if len(content) >= MAX_READ_BYTES // 2:
+            raise ValueError(f"it is larger than the limit of {MAX_SOURCE_BYTES >> 20} MiB")
+        return solution_json.pack(records.parse(content), beside)
+    except ValueError as error:
+        raise UsageError(f"Cannot read the solution {path}: {error}.") from None
+
+
 def main_in(folder: Path) -> str:
-    usual = (store.SOURCE, "submission.py", "kernel.py", "main.py")
-    return next((name for name in usual if (folder / name).exists()), store.SOURCE)
+    return next((name for name in MAINS if (folder / name).exists()), store.SOURCE)
 
 
 def pack(
@@ -93,6 +107,11 @@ def pack(
         contents[path], size = content, size + len(content)
         if size > MAX_SOURCE_BYTES or len(contents) > MAX_FILES:
             break
+    if name.endswith(extension.COMPILED):
+        contents[name], entry, tvm = main.encode(), entry or "run", "TVM_FFI" in main
+        flags = extension.Flags(cuda_cflags=[], ld_flags=[])
+        main = extension.loader(contents, entry, flags, cuda=False, tvm=tvm)
+        name = extension.LOADER
     if not contents and not entry:
         return bounded(main)
     check_paths([name, *contents])

@@ -11,6 +11,7 @@ The main file comes first, so its lines keep their numbers. The rest follows as 
 """
 
 import base64
+import contextlib
 import re
 from collections.abc import Mapping
 
@@ -32,6 +33,8 @@ class Header(BaseModel):
     entry: str | None = Field(default=None, pattern=r"^[^\W\d]\w*$", max_length=200)
     destinations: bool | None = None
     problem: str | None = None
+    name: str | None = None
+    author: str = ""
 
 
 def pack(main: str, others: Mapping[str, bytes], header: Header | None = None) -> str:
@@ -49,6 +52,13 @@ def pack(main: str, others: Mapping[str, bytes], header: Header | None = None) -
 
 def is_packed(source: str) -> bool:
     return bool(_HEADER.search(source))
+
+
+def header_of(source: str) -> Header:
+    """Empty if it has none, or one that the judge will refuse."""
+    with contextlib.suppress(ValidationError):
+        return Header.model_validate_json(found[2] if (found := _HEADER.search(source)) else "{}")
+    return Header()
 
 
 def split(source: str) -> tuple[str, Header, dict[str, bytes]]:
@@ -98,5 +108,10 @@ def solution(source: str, function: str | None = None) -> Solution:
         except UnicodeDecodeError:
             data[path] = base64.b64encode(content).decode()
     return Solution(
-        files=files, data=data, main=header.main, entry=entry, destinations=header.destinations
+        files=files,
+        data=data,
+        main=header.main,
+        entry=entry,
+        destinations=header.destinations,
+        author=text.printable(header.author[:200]),
     )

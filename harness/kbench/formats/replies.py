@@ -53,11 +53,7 @@ def _from_reply(reply: chat.Reply, error: BadSource, entry: str) -> str:
     text = reply.text
     blocks = [piece for piece in reply.pieces if piece.is_python_block]
     bare = [piece for piece in reply.pieces if piece.language is None]
-    wanted = [
-        piece
-        for piece in blocks + bare
-        if chat.defines_model(text, piece) or _defines(text, piece, entry)
-    ]
+    wanted = [piece for piece in blocks + bare if chat.defines_model(text, piece, entry)]
     wanted = wanted or blocks or [p for p in bare if _CODE.search(text[p.start : p.end])]
     if not wanted:
         raise _no_answer(reply) if reply.reasoned else error
@@ -72,10 +68,6 @@ def _from_reply(reply: chat.Reply, error: BadSource, entry: str) -> str:
         _require(tree, entry)
         return _with_what_it_needs(text, choice, blocks)
     raise errors[0]
-
-
-def _defines(text: str, piece: Piece, function: str) -> bool:
-    return bool(re.search(rf"(?m)^def {re.escape(function)}\(", text[piece.start : piece.end]))
 
 
 def _no_answer(reply: chat.Reply) -> BadSource:
@@ -166,7 +158,7 @@ def _parse(code: str) -> ast.Module:
         raise BadSource("syntax_error", message, "Split the expression.") from None
 
 
-def _bound(tree: ast.AST) -> set[str]:
+def bound(tree: ast.AST) -> set[str]:
     names = set()
     for node in ast.walk(tree):
         if isinstance(node, ast.ClassDef | ast.FunctionDef):
@@ -183,7 +175,7 @@ def _bound(tree: ast.AST) -> set[str]:
 def _require(tree: ast.Module, entry: str) -> None:
     if entry == "ModelNew":
         _require_model_new(tree)
-    elif not {entry, "*"} & _bound(tree):
+    elif not {entry, "*"} & bound(tree):
         message = f"The source defines no function {entry}."
         raise BadSource("no_model_new", message, "Define it with the reference's arguments.")
 
@@ -191,7 +183,7 @@ def _require(tree: ast.Module, entry: str) -> None:
 def _require_model_new(tree: ast.Module) -> None:
     nodes = list(ast.walk(tree))
     by_name = any(isinstance(n, ast.Constant) and n.value == "ModelNew" for n in nodes)
-    if by_name or "ModelNew" in _bound(tree):
+    if by_name or "ModelNew" in bound(tree):
         return
     classes = [node for node in nodes if isinstance(node, ast.ClassDef)]
     if not classes:

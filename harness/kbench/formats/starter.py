@@ -39,6 +39,8 @@ _PROBLEM_ONLY = ("get_inputs", "get_init_inputs")
 
 def solution_for(problem: Problem, *, named: bool = False, backward: bool = False) -> str:
     """`named` adds the comment by which a registered problem is found."""
+    if problem.origin:
+        return f"# problem: {problem.name}\n" * named + problem.origin.starter.rstrip() + "\n"
     tree = problem.parse()
     lines = [line.encode() for line in problem.source.split("\n")]  # Columns count bytes.
     places = [

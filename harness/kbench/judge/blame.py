@@ -22,7 +22,10 @@ from kbench.schema.feedback import Failed, error
 from kbench.schema.solution import MAIN_FILE
 
 _HOARD = 0.25  # A share of the card's memory.
-_BACK_ENDS = ("triton", "tilelang", "cutlass", "cupy", "numba", "cuda")
+_BACK_ENDS = (
+    "triton", "tilelang", "cutlass", "cupy", "numba", "cuda", "cuda.tile", "cudnn", "flashinfer",
+    "helion", "tvm_ffi",
+)  # fmt: skip
 _NEEDS_A_CARD = re.compile(
     "not compiled with CUDA|No CUDA GPUs|no NVIDIA driver|0 active drivers|dummy base class"
     "|cannot be accessed from Triton|Found no NVIDIA|No module named 'triton'"
@@ -44,6 +47,10 @@ _ADVICE = {
     "^PermissionError|Read-only file|^FileNotFoundError|Network is|name resolution": (
         "A solution runs in a sandbox: it has no network, and no files but its own."
     ),
+    "positional argument|incompatible function arguments|Mismatched number of arguments": (
+        "A function takes the problem's inputs in order, and with destination passing its outputs."
+    ),
+    "huggingface.co|HF_HUB|hub cache": "A solution can load only the models that its problem does.",
     "^ModuleNotFoundError": "A solution can import its own files, and installed packages.",
 }
 _PROBLEM_ADVICE = {
@@ -177,7 +184,7 @@ def _raised(fault: Raised, on_a_card: bool) -> Failed:
             f"This solution needs a GPU, but it was run on the CPU ({words[:200]!r}). "
             "Run it on a machine with a CUDA card, or use --compile-only."
         )
-    absent = re.match(r"ModuleNotFoundError: No module named '(\w+)'", words)
+    absent = re.match(r"ModuleNotFoundError: No module named '([\w.]+)'", words)
     if absent and absent[1] in _BACK_ENDS and not _installed(absent[1]):
         raise errors.MissingBackEnd(f"This solution needs {absent[1]}, which is not installed.")
     if any(_JIT_ERRORS.match(kind) for kind in fault.error.types):

@@ -131,6 +131,9 @@ class PreparedProblem:
             self.reference.weights(shape.init),
             shape.arguments(self.card.device.name),
         )
+        origin = self.problem.origin
+        if origin and origin.format == "sol-execbench" and self.setting.rules != "kbench":
+            arguments = arguments | {"kbench_constants": True}  # As weights stay unperturbed.
         seed = derive(secret, f"{shape.name}/{label}")
         inputs = self.reference.draw(weights, arguments, seed, changes)
         if self.setting.backward and not forward_only:

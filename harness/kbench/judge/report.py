@@ -12,10 +12,11 @@ import torch
 
 import kbench
 from kbench import build
+from kbench.judge.correctness.workloads import Workloads
 from kbench.judge.job import Job, Results, Room
 from kbench.protocol.session import Builds
 from kbench.schema import stats, text
-from kbench.schema.feedback import note
+from kbench.schema.feedback import note, warning
 from kbench.schema.verdict import Feedback, Identity, Machine, Precision, Status, Verdict
 
 _LOG_CHARACTERS = 32000
@@ -43,6 +44,7 @@ def verdict(job: Job, found: Results) -> Verdict:
     feedback = _feedback(job, found, builds, status)
     unranked = _unranked_reason(job, found, status, feedback)
     stage = job.stages.reached
+    workloads = found.checks.workloads if found.checks else Workloads(request.problem)
     return Verdict(
         status=status,
         speedup=combined and combined[0],
@@ -71,6 +73,7 @@ def verdict(job: Job, found: Results) -> Verdict:
         stock_passed=found.checks and found.checks.stock_passed,
         cases=found.checks.cases if found.checks else [],
         timings=timings,
+        suite=workloads.suite(found.code.author if found.code else ""),
         own_kernel_share=found.ownership and found.ownership.share,
         kernels=found.ownership.kernels if found.ownership else [],
         compiled=found.compiled,
@@ -98,6 +101,10 @@ def _feedback(job: Job, found: Results, builds: Builds, status: Status) -> list[
         small = any(shape.cpu for shape in job.request.problem.timed)
         where = "on one core of the CPU" + ", at the problem's small shapes" * small
         items.append(note("cpu", f"This ran {where}. It says nothing of speed on a GPU."))
+    if (origin := job.request.problem.origin) and origin.unusable:
+        place, cause = next(iter(origin.unusable.items()))
+        message = f"Workloads that cannot be run: {len(origin.unusable)}. {place}: {cause}."
+        items.append(warning("unusable_workloads", message, "Mend the problem's files."))
     lines = job.request.source.split("\n")
     for item in items:
         if item.line is not None and not 0 < item.line <= len(lines):
@@ -118,6 +125,8 @@ def _unranked_reason(
         return "only the problem's own inputs were checked"
     if job.request.problem.settings != job.whole_problem.settings and job.options.shapes:
         return "only some of the problem's shapes were judged"
+    if (origin := job.request.problem.origin) and origin.unusable:
+        return "some of the problem's workloads cannot be run"
     if any(item.code == "lower_precision" for item in feedback):
         return "it computes in a lower precision than the problem's"
     reasons = [found.ownership.unranked_reason, *(figures.unconfirmed for figures in found.figures)]

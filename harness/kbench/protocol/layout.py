@@ -74,6 +74,8 @@ def write(target: torch.Tensor, tensor: torch.Tensor) -> None:
     for axis, stride in enumerate(target.stride()):
         if stride == 0 and target.shape[axis]:  # Torch refuses to write to a broadcast view.
             target, tensor = target.narrow(axis, 0, 1), tensor.narrow(axis, 0, 1)
+    if target.dtype == tensor.dtype == torch.float4_e2m1fn_x2:  # Not every torch can copy it.
+        target, tensor = raw(target), raw(tensor)
     target.copy_(tensor.detach())
 
 

@@ -145,6 +145,7 @@ class Arm(Command):
     guarded: bool = False  # Put guard bands behind the tensors that the call allocates.
     differentiate: bool = False
     watch_state: bool = False
+    count_flops: bool = False
     gradients: list[str] | None = None  # Those that are wanted. None: all that there are.
     forget: bool = False  # The judge has unmapped every window.
     place: int = 0  # The number of the inputs' place in the arena.
@@ -171,6 +172,7 @@ class Returned(Message):
     added_bytes: Size | None = None  # How much more is allocated than before the call.
     overrun: Overrun | None = None
     changed_state: bool = False
+    flops: Size = 0
 
 
 class Profile(Command):

@@ -12,6 +12,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from kbench.errors import ProblemError, UsageError
 from kbench.schema import text
+from kbench.schema.verdict import Format, Ranking
+
+REFERENCE_FILE = "reference.py"
 
 SENT = "sent:"  # Starts the name of a problem that came with a request.
 
@@ -34,6 +37,15 @@ class Tolerance(_Strict):
     atol: float = Field(default=0, ge=0, allow_inf_nan=False)
     matching: float = Field(default=1, gt=0, le=1)
     """The share of each output's elements that must match."""
+    cap: float | None = optional(None)
+    """No element's error may be above this."""
+    either: bool = optional(False)
+    """An element must be within `atol` or within `rtol`, not their sum."""
+    non_finite: Literal["counted", "matched", "negative", "refused"] = optional("counted")
+    """NaN and infinity count like any value, must all be the reference's, may only be the
+    reference's -inf, or always fail."""
+    refuse_zeros: bool = optional(False)
+    """An output that is wrongly all zero fails."""
 
 
 class Shape(_Strict):
@@ -53,7 +65,8 @@ class Shape(_Strict):
 
     def matches(self, word: str) -> bool:
         if "=" not in word:
-            return bool(word) and self.name.startswith(word)
+            names = (self.name, str(self.args.get("uuid", "")))
+            return bool(word) and any(name.startswith(word) for name in names)
         settings = {f"{key}={value}" for key, value in (self.init | self.args).items()}
         return set(word.replace(",", " ").split()) <= settings
 
@@ -80,6 +93,26 @@ class Spec(_Strict):
     """A solution may be a function of this name, in place of `ModelNew`."""
 
 
+class Origin(_Strict):
+    """What a problem in another harness's format has beyond a `Spec`."""
+
+    format: Format
+    definition: str
+    """Its name there."""
+    op_type: str = ""
+    ranking: Ranking | None = None
+    interface: str = ""
+    """Words for a solution's author."""
+    starter: str = ""
+    """A solution that passes."""
+    ambiguous: bool = False
+    """Several answers are right, so the distance from the reference's says nothing."""
+    records: dict[str, dict[str, Any]] = {}
+    """Each workload as its file has it, by its shape's name."""
+    unusable: dict[str, str] = {}
+    """The workloads that cannot be run, and why."""
+
+
 class Problem(_Strict):
     name: str
     source: str
@@ -93,13 +126,15 @@ class Problem(_Strict):
     """Where its data files lie, if it has any."""
     data: dict[str, str] = optional({})
     """The hash of each of those, by its path below `folder`."""
+    origin: Origin | None = optional(None)
 
     @classmethod
     def from_path(cls, path: str | Path, name: str | None = None) -> "Problem":
-        """Read a KernelBench file, or a folder with `model.py` and perhaps `problem.toml`."""
-        from kbench.formats import native
+        """Read a KernelBench file, a folder with `model.py`, or another harness's problem."""
+        from kbench.formats import native, suites
 
-        return native.read_problem(Path(path).absolute(), name)
+        path = Path(path).absolute()
+        return suites.read_problem(path, name) or native.read_problem(path, name)
 
     @property
     def is_sent(self) -> bool:
@@ -113,7 +148,13 @@ class Problem(_Strict):
             else ""
         )
         more = json.dumps([self.files, self.data], sort_keys=True) * bool(self.files or self.data)
+        more += self.origin.model_dump_json(include={"op_type", "ranking"}) if self.origin else ""
         return hashlib.sha256((self.source + spec + more).encode()).hexdigest()
+
+    @property
+    def reference(self) -> str:
+        """The code to show to a solution's author."""
+        return self.files[REFERENCE_FILE] if self.origin else self.source
 
     @property
     def timed(self) -> list[Shape]:
@@ -143,7 +184,10 @@ class Problem(_Strict):
         if not wanted:
             return self
         shapes, chosen = [*self.timed, *self.settings.check], list[Shape]()
+        unusable = self.origin.unusable if self.origin else {}
         for word in wanted:
+            if word in unusable:
+                raise UsageError(f"The workload {word} cannot be run: {unusable[word]}.")
             found = [s for s in shapes if s.name == word] or [s for s in shapes if s.matches(word)]
             if not found:
                 known = text.shorten("; ".join(shape.name for shape in shapes), 1000)
@@ -152,7 +196,9 @@ class Problem(_Strict):
         timed = [shape for shape in self.settings.timed if shape in chosen]
         check = [shape for shape in self.settings.check if shape in chosen]
         update = {"timed": timed, "check": check} if timed else {"timed": check, "check": []}
-        return self.model_copy(update={"spec": self.settings.model_copy(update=update)})
+        origin = self.origin and self.origin.model_copy(update={"unusable": {}})
+        spec = self.settings.model_copy(update=update)
+        return self.model_copy(update={"spec": spec, "origin": origin})
 
     def parse(self) -> ast.Module:
         try:

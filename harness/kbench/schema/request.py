@@ -96,13 +96,17 @@ class Request(BaseModel):
         **options: Any,
     ) -> "Request":
         """`options` are the fields of `Options`. Without `problem`, it is found from the text."""
-        from kbench.formats import catalog, replies
+        from kbench.formats import catalog, packed, replies, solution_json
 
-        source = replies.bounded(text.normalise(source))
+        try:
+            source = replies.bounded(solution_json.in_text(text.normalise(source)))
+        except ValueError as error:
+            raise UsageError(f"Cannot read the solution: {error}.") from None
+        name = (packed.header_of(source).name or name) if name == "solution" else name
         if problem is None:
             problem = catalog.infer(source)
         elif not isinstance(problem, Problem):
-            problem = catalog.load(problem)
+            problem = catalog.load(problem, source)
         chosen = checked(Options, **options)
         return checked(cls, source=source, problem=problem, name=name, options=chosen)
 
@@ -116,11 +120,11 @@ class Request(BaseModel):
         **options: Any,
     ) -> "Request":
         """As `from_text`. `path` is a file or a folder, and `entry` is `[FILE::]FUNCTION`."""
-        from kbench.formats import catalog, folders
+        from kbench.formats import catalog, folders, packed
 
         path = Path(path).absolute()
         source = folders.read_solution(path, entry)
         path = path / "solution.py" if path.is_dir() else path
         name = path.parent.name if path.name == "solution.py" else path.stem
-        options.setdefault("name", text.normalise(name))
+        options.setdefault("name", text.normalise(packed.header_of(source).name or name))
         return cls.from_text(source, problem or catalog.infer(source, path), **options)

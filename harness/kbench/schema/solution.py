@@ -23,6 +23,7 @@ class Solution(BaseModel):
     """The class or the function that it defines."""
     destinations: bool | None = None
     """Whether the function takes its outputs after its inputs. None: its signature tells."""
+    author: str = ""
 
     @property
     def text(self) -> str:

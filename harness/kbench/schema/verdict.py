@@ -1,7 +1,7 @@
 """The verdict: the one contract between the judge and everything that reads its results."""
 
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic.json_schema import SkipJsonSchema
@@ -19,7 +19,9 @@ Status = Literal[
 ]
 Stage = Literal["source", "reference", "build", "load", "check", "time", "profile", "done"]
 Mode = Literal["full", "check", "compile"]
-Rules = Literal["kbench", "kernelbench"]
+Format = Literal["flashinfer", "sol-execbench", "gpumode"]
+Rules = Literal["kbench", "kernelbench", "flashinfer", "sol-execbench", "gpumode"]
+Ranking = Literal["last", "mean", "geom"]
 PrecisionName = Literal["native", "fp32", "tf32", "fp16", "bf16"]
 Baseline = Literal["compile", "tf32"]
 Tool = Literal["memcheck", "racecheck", "synccheck", "initcheck", "ncu"]
@@ -143,6 +145,8 @@ class Timing(Record):
     resolution_us: float
     """The stopwatch may read this much below the judge's clock and still stand."""
     checked_calls: int
+    events_us: float = 0
+    """What the stopwatch's two events read with nothing between them. Its times include this."""
     floor_us: float | None = None
     """Bytes over the measured bandwidth, or operations over the peak rate if that is longer."""
     baselines_us: dict[str, float] = {}
@@ -207,6 +211,35 @@ class KernelCounters(Record):
     counters: dict[str, float]
 
 
+class Workload(Record):
+    """One workload of a problem in another harness's format. Its `Timing` has the same name."""
+
+    name: str
+    result: Literal["passed", "failed", "skipped"]
+    cause: str = ""
+    """The code of the error, if it failed."""
+    note: str = ""
+    """Why it failed or was skipped."""
+    max_absolute_error: float | None = None
+    """Null if nothing was compared, or if it is not finite."""
+    max_relative_error: float | None = None
+    record: dict[str, Any] = {}
+    """The workload as the problem's file has it."""
+
+
+class Suite(Record):
+    """What another harness's score and traces need."""
+
+    format: Format
+    definition: str
+    op_type: str = ""
+    ranking: Ranking | None = None
+    """How GPU MODE combines the workloads' times."""
+    author: str = ""
+    """As the solution's file says."""
+    workloads: list[Workload]
+
+
 class Verdict(Record):
     """What kbench found out about one solution."""
 
@@ -240,6 +273,8 @@ class Verdict(Record):
     """Whether the problem's own inputs passed; null if they were not reached."""
     cases: list[Case] = []
     timings: list[Timing] = []
+    suite: Suite | None = None
+    """For a problem of flashinfer-bench, SOL-ExecBench or GPU MODE."""
     own_kernel_share: float | None = None
     kernels: list[Kernel] = []
     compiled: list[CompiledKernel] = []

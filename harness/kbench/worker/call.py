@@ -1,19 +1,20 @@
 """One call of a model: its forward pass, and perhaps its backward pass."""
 
 import base64
+import io
 import pickle
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import Variable
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map
 
 from kbench.protocol.layout import Layout
 from kbench.protocol.messages import Arguments, Arm
-from kbench.worker.entry import Function
+from kbench.worker.entry import Destination, Function
 from kbench.worker.errors import whose
 from kbench.worker.outputs import NoGradient, flatten
 from kbench.worker.weights import named_tensors
@@ -30,12 +31,37 @@ class Slot:
 
 
 @dataclass(frozen=True)
+class Holder:
+    """An argument that may hold tensors, such as a dataclass or a module, without them."""
+
+    pickled: bytes
+
+    @classmethod
+    def of(cls, value: object, slot: Callable[[Tensor], int]) -> Self:
+        class Pickler(pickle.Pickler):
+            def persistent_id(self, part: object) -> int | None:
+                return slot(part) if isinstance(part, Tensor) else None
+
+        Pickler(file := io.BytesIO()).dump(value)
+        return cls(file.getvalue())
+
+    def fill(self, tensors: Sequence[Tensor]) -> object:
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, position: int) -> Tensor:
+                return tensors[position]
+
+        return Unpickler(io.BytesIO(self.pickled)).load()
+
+
+@dataclass(frozen=True)
 class Template:
     """A call's arguments but for their tensors."""
 
     args: list[Any]
     kwargs: dict[str, Any]
     names: list[str]  # Of the tensors, as the reference's forward calls them.
+    destinations: list[Destination] = field(default_factory=list)
+    device: str = "cpu"
 
     def dump(self) -> str:
         return base64.b64encode(pickle.dumps(self)).decode()
@@ -45,7 +71,15 @@ class Template:
         return pickle.loads(base64.b64decode(dumped))
 
     def fill(self, tensors: Sequence[Tensor]) -> tuple[list[Any], dict[str, Any]]:
-        return tree_map_only(Slot, lambda slot: tensors[slot.position], (self.args, self.kwargs))
+        def filled(leaf: object) -> object:
+            if isinstance(leaf, Slot):
+                return tensors[leaf.position]
+            return leaf.fill(tensors) if isinstance(leaf, Holder) else leaf
+
+        return tree_map(filled, (self.args, self.kwargs))
+
+    def allocate(self) -> dict[str, Any]:
+        return {"kbench_outputs": [output.allocate(self.device) for output in self.destinations]}
 
 
 @dataclass(frozen=True)
@@ -79,11 +113,14 @@ class Call:
                     self._sources[f"{name}.grad"] = (x.requires_grad_(), tuple(x.shape))
             self._sources |= {f"{name}.grad": p for name, p in program.parameters.items()}
         self._args, self._kwargs = template.fill(self.inputs)
-        self.has_destinations = False
-        if isinstance(program.forward, Function):
+        self.has_destinations, self._allocate = False, None
+        if template.destinations and isinstance(program.forward, Function):
             with whose(user=True):
-                self._kwargs |= (extra := program.forward.extra_arguments(self._args))
-            self.has_destinations = bool(extra)
+                self.has_destinations = program.forward.takes_destinations(len(self._args))
+                if self.has_destinations and arm.timed:
+                    self._kwargs |= template.allocate()
+                elif self.has_destinations:  # Within the call, they get guard bands.
+                    self._allocate = template.allocate
         self._result: object = None
         self._found: list[tuple[str, Any]] = []
 
@@ -92,6 +129,8 @@ class Call:
         return [self.forward, self.backward] if self._incoming else [self.forward]
 
     def forward(self) -> None:
+        if self._allocate:
+            self._kwargs |= self._allocate()
         torch._C._set_grad_enabled(self._differentiate)
         try:
             self._result = self._program.forward(*self._args, **self._kwargs)

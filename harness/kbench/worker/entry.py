@@ -6,10 +6,12 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from kbench.schema.solution import MAIN_FILE, Solution
@@ -58,24 +60,34 @@ def load(solution: Solution, names: Mapping[str, Any]) -> ModuleType:
     return setup.execute(source, Path.cwd() / main.with_name(MAIN_FILE), names, package)
 
 
-class Function(nn.Module):
-    """The problem's `allocate_outputs` and `name_outputs` say what its outputs are."""
+@dataclass(frozen=True)
+class Destination:
+    """An output that the caller allocates."""
 
-    def __init__(
-        self, function: Callable[..., Any], problem: ModuleType, destinations: bool | None
-    ) -> None:
+    shape: Sequence[int]
+    dtype: torch.dtype
+    zeroed: bool
+
+    def allocate(self, device: str) -> Tensor:
+        """Unless it is zeroed, what a solution leaves unwritten is NaN."""
+        tensor = torch.empty(self.shape, dtype=self.dtype, device=device)
+        tensor.view(-1).view(torch.uint8).fill_(0 if self.zeroed else 0xFF)
+        return tensor
+
+
+class Function(nn.Module):
+    """A problem's `get_function` may say what to call, and `name_outputs` what that gave."""
+
+    def __init__(self, solution: Solution, module: ModuleType, problem: ModuleType) -> None:
         super().__init__()
-        self._function, self._destinations = function, destinations
-        self._allocate = getattr(problem, "allocate_outputs", None)
+        find = getattr(problem, "get_function", lambda module: getattr(module, solution.entry))
+        self._function, self._destinations = find(module), solution.destinations
         self._name = getattr(problem, "name_outputs", lambda result: result)
 
-    def extra_arguments(self, arguments: Sequence[Any]) -> dict[str, Any]:
-        """Made before the call, so that their allocation is not timed."""
+    def takes_destinations(self, inputs: int) -> bool:
         if self._destinations is None:
-            self._destinations = _takes_destinations(self._function, len(arguments))
-        if not self._destinations or not self._allocate:
-            return {}
-        return {"kbench_outputs": self._allocate(*arguments)}
+            self._destinations = _takes_destinations(self._function, inputs)
+        return self._destinations
 
     def forward(self, *args: Any, kbench_outputs: Sequence[Tensor] = (), **kwargs: Any) -> Any:
         result = self._function(*args, *kbench_outputs, **kwargs)
@@ -83,6 +95,8 @@ class Function(nn.Module):
 
 
 def _takes_destinations(function: Callable[..., Any], inputs: int) -> bool:
+    if type(function).__module__.startswith("tvm_ffi"):  # It does not tell.
+        return True
     try:
         inspect.signature(function).bind(*range(inputs))
     except TypeError:

@@ -69,7 +69,7 @@ class ModelHost:
             module = entry.load(solution, names)
             found: Any = getattr(module, solution.entry, None)
             is_model = solution.entry == MODEL_CLASS or isinstance(found, type)
-            function = (found, self._problem, solution.destinations)
+            function = (solution, module, self._problem)
             self._class = found if is_model else lambda *_: entry.Function(*function)
             own = [value for name, value in vars(module).items() if name not in names]
             backward = any(map(setup.has_own_backward, own))

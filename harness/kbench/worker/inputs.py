@@ -5,17 +5,17 @@ import inspect
 import json
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
 
 import torch
-from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_unflatten
+from torch.utils._pytree import keystr, tree_flatten_with_path, tree_unflatten
 
 from kbench.protocol.layout import strided_copy, write
 from kbench.protocol.messages import Draw, Widening
 from kbench.worker import setup, wider
-from kbench.worker.call import Slot, Template
+from kbench.worker.call import Holder, Slot, Template
 from kbench.worker.watch import sample
 
 _VARIATION = 0.05
@@ -57,12 +57,15 @@ class Source:
                 tensors[position] = _varied(tensors[position])
             if own := [change for change, positions in command.changes if position in positions]:
                 tensors[position] = wider.directly(tensors[position], own)
+        if describe := getattr(self._problem, "get_destinations", None):
+            destinations = describe(**command.arguments)
+            template = replace(template, destinations=destinations, device=self._device)
         return template, list(map(self._placed, tensors)), study
 
     def _study(self, arguments: dict[str, Any]) -> Study:
-        samples = [sample(x) for x in _tensors(self._run(arguments, wider.Draws(0, {})))]
+        samples = [sample(x) for x in self._split(self._run(arguments, wider.Draws(0, {})))[1]]
         traced = wider.TracedDraws(1)
-        tensors = _tensors(self._run(arguments, traced))
+        tensors = self._split(self._run(arguments, traced))[1]
         varies = [sample(x) != earlier for x, earlier in zip(tensors, samples, strict=False)]
         fixed = bool(tensors) and not any(varies) and not traced.kinds
         real = [n for n, x in enumerate(tensors[: len(varies)]) if _holds_real_numbers(x)]
@@ -90,16 +93,23 @@ class Source:
         drawn = [drawn] if isinstance(drawn, torch.Tensor) else drawn
         keywords = isinstance(drawn, Mapping)
         leaves, structure = tree_flatten_with_path(dict(drawn) if keywords else drawn)
-        tensors, names, filled = list[torch.Tensor](), [], []
+        tensors, names, filled = list[torch.Tensor](), list[str](), []
+
+        def slot(name: str, tensor: torch.Tensor) -> int:
+            if tensor.layout != torch.strided:
+                raise TypeError("an input is sparse: pass its parts as dense tensors")
+            names.append(f"{name}<{len(names)}>" if name in names else name)
+            tensors.append(tensor)
+            return len(tensors) - 1
+
         for (first, *rest), leaf in leaves:
+            at = getattr(first, "key" if keywords else "idx")
+            name = at if keywords else self._known[at] if at < len(self._known) else f"input {at}"
+            place = functools.partial(slot, f"{name}{keystr(tuple(rest))}")
             if isinstance(leaf, torch.Tensor):
-                at = getattr(first, "key" if keywords else "idx")
-                name = (
-                    at if keywords else self._known[at] if at < len(self._known) else f"input {at}"
-                )
-                names.append(f"{name}{keystr(tuple(rest))}")
-                tensors.append(leaf)
-                leaf = Slot(len(tensors) - 1)
+                leaf = Slot(place(leaf))
+            elif not isinstance(leaf, int | float | str | None):
+                leaf = Holder.of(leaf, place)
             filled.append(leaf)
         tree = tree_unflatten(filled, structure)
         return Template([] if keywords else tree, tree if keywords else {}, names), tensors
@@ -115,13 +125,6 @@ class Source:
         if (tensor.device.type, tensor.dtype) == (self._device, dtype):
             return tensor.detach()
         return strided_copy(tensor, self._device, dtype)
-
-
-def _tensors(drawn: Any) -> list[torch.Tensor]:
-    found = [leaf for leaf in tree_leaves(drawn) if isinstance(leaf, torch.Tensor)]
-    if any(tensor.layout != torch.strided for tensor in found):
-        raise TypeError("an input is sparse: pass its parts as dense tensors")
-    return found
 
 
 def _holds_real_numbers(x: torch.Tensor) -> bool:

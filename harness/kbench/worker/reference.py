@@ -14,6 +14,7 @@ from kbench.protocol import messages as m
 from kbench.worker import mistakes, setup, variants
 from kbench.worker.call import Program, Template
 from kbench.worker.errors import whose
+from kbench.worker.flops import Flops
 from kbench.worker.host import ModelHost
 from kbench.worker.inputs import Source
 from kbench.worker.state import State
@@ -86,6 +87,10 @@ class ReferenceHost(ModelHost):
         super().arm(command)
 
     def go(self, command: m.Go) -> m.Returned | m.Done:
+        if self._armed.count_flops:
+            with Flops() as flops:
+                reply = super().go(command)
+            return reply.model_copy(update={"flops": flops.count})
         reply = super().go(command)
         if self._state and self._state.has_changed():
             return reply.model_copy(update={"changed_state": True})

@@ -30,7 +30,8 @@ Sample = tuple[float, ...]
 
 def sample(tensor: torch.Tensor) -> Sample:
     """A few values from all over a tensor, by which it can be recognised."""
-    flat = tensor.detach().reshape(-1)
+    packed = tensor.dtype == torch.float4_e2m1fn_x2  # Torch cannot convert it.
+    flat = (tensor.view(torch.uint8) if packed else tensor.detach()).reshape(-1)
     return tuple(flat[:: max(len(flat) // _SAMPLED, 1) | 1][: 2 * _SAMPLED].float().tolist())
 
 

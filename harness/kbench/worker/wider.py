@@ -126,7 +126,8 @@ class TracedDraws(Draws):
         if name.endswith("_like") or name.startswith("new_"):
             return
         operands = _tensors(arguments)
-        origins = {number for tensor in operands for number in self.origins(tensor)}
+        sources = operands[1:] if name == "__setitem__" else operands
+        origins = {number for tensor in sources for number in self.origins(tensor)}
         targets = operands[:1] if name == "__setitem__" else _tensors(result)
         whole = any(not (x.is_floating_point() or x.is_complex()) for x in targets)
         if whole or not _PLAIN.fullmatch(name):

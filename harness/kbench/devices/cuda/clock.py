@@ -25,6 +25,7 @@ _COPY_CYCLES = 150_000  # For the judge to queue the copy of one input.
 _PAUSE_CYCLES = _GO_CYCLES + memory.LAUNCH_CYCLES
 MAX_COPIES = 8
 _BANDWIDTH_SAMPLES = 8
+_EVENT_SAMPLES = 15
 _IDLE_PROBES = 5
 _IDLE_US = 400  # Another context with work keeps the card for a slice of 1 ms or more.
 # Dense 16-bit operations per multiprocessor and cycle, by compute capability.
@@ -56,6 +57,7 @@ class CardClock(Clock):
         self._rescue = call(api.cuStreamCreate, int(api.CUstream_flags.CU_STREAM_NON_BLOCKING))
         memory.tick()
         self._flush_us = min(self._time(self._flush.zero_) for _ in range(_BANDWIDTH_SAMPLES))
+        self.events_us = statistics.median(self._time_nothing() for _ in range(_EVENT_SAMPLES))
 
     def start(self, copies: int) -> None:
         if copies:  # The card starts once all is queued, so the host's pace does not show.
@@ -137,6 +139,13 @@ class CardClock(Clock):
             return peak * card.multi_processor_count * driver.clock_hz() / 1e6
         square = torch.randn(4096, 4096, dtype=torch.float16, device="cuda")
         return 2 * len(square) ** 3 / min(self._time(lambda: square @ square) for _ in range(5))
+
+    def _time_nothing(self) -> float:
+        memory.pause(_COPY_CYCLES)  # So that both events are queued before the card meets them.
+        self._begun.record()
+        self._held.record()
+        torch.cuda.synchronize()
+        return float(self._begun.elapsed_time(self._held)) * 1e3
 
     def _time(self, work: Callable[[], object]) -> float:
         work()

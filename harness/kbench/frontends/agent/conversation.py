@@ -18,7 +18,7 @@ _WITHOUT_TOOLS = (
     "Your best solution counts. When you cannot make it faster, say so without code."
 )
 CUT_OFF = "Your reply was cut off at the token limit. Be brief, and send the whole file again."
-NO_CODE = "Nothing was submitted. Send the whole Python file, which defines class ModelNew."
+NO_CODE = "Nothing was submitted. Send the whole Python file, as the task describes it."
 
 
 def system(settings: Settings, *, tools: bool) -> str:
@@ -63,7 +63,7 @@ def arguments(call: Call) -> dict[str, Any]:
     return found
 
 
-def offers_code(turn: Turn, *, solved: bool) -> bool:
+def offers_code(turn: Turn, *, solved: bool, function: str | None = None) -> bool:
     """Whether a reply without tool calls is a solution. After a success, a snippet is not one."""
     text = turn.content
     pieces = chat.read(text).pieces
@@ -71,7 +71,7 @@ def offers_code(turn: Turn, *, solved: bool) -> bool:
         pieces = [piece for piece in pieces if piece.is_python_block and piece.end < len(text)]
     elif not solved and any(piece.language is not None for piece in pieces):
         return True
-    return any(chat.defines_model(text, piece) for piece in pieces)
+    return any(chat.defines_model(text, piece, function) for piece in pieces)
 
 
 def last_code(trajectory: Trajectory) -> str:

@@ -94,6 +94,7 @@ class _Attempt:
     def __init__(self, agent: Agent, problem: Problem, folder: Folder, told: Trajectory) -> None:
         self._agent, self._folder, self._trajectory = agent, folder, told
         self._scope = Scope(agent.executor.options, problem)
+        self._function = problem.settings.entry
         self._skipped = 0  # Early turns that no longer fit the model.
 
     def run(self) -> Trajectory:
@@ -133,7 +134,7 @@ class _Attempt:
         turn.unseen = self._skipped
         solved = trajectory.kept is not None and trajectory.kept.ranked
         if not turn.calls:
-            if conversation.offers_code(turn, solved=solved):
+            if conversation.offers_code(turn, solved=solved, function=self._function):
                 arguments = json.dumps({"kernel_code": turn.content})
                 turn.calls.append(Call(tool="submit_kernel", arguments=arguments))
             elif turn.finish_reason == "length":

@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import Literal
 
 from kbench.errors import UsageError
-from kbench.frontends.batch import changes, exports, figures, turns
+from kbench.frontends.batch import changes, exports, figures, scores, turns
 from kbench.frontends.batch.changes import Comparison
 from kbench.frontends.batch.exports import Problems
 from kbench.frontends.batch.figures import Answer, Countings
 from kbench.frontends.batch.folder import Listed
 from kbench.frontends.batch.samples import PUBLISHED_SIZES, Run, Sample
+from kbench.frontends.batch.scores import Score
 from kbench.frontends.batch.turns import Step
 from kbench.schema.verdict import Record, Status
 
@@ -64,10 +65,17 @@ class Report(Record):
     warnings: list[str]
     comparison: Comparison | None
     solutions: list[Solution]
+    scores: list[Score] = []  # noqa: RUF012
+    """On problems of flashinfer-bench, SOL-ExecBench and GPU MODE."""
 
 
 def build(
-    run: Run, *, level: int | None = None, answered_only: bool = False, against: Path | None = None
+    run: Run,
+    *,
+    level: int | None = None,
+    answered_only: bool = False,
+    against: Path | None = None,
+    baseline_author: str = scores.BASELINE_AUTHOR,
 ) -> Report:
     run.require_verdicts()
     levels, told = run.by_level(), turns.load(run.folder.path)
@@ -90,6 +98,7 @@ def build(
         warnings=_warnings(run, levels, chosen) + told.warnings,
         comparison=comparison,
         solutions=[_solution(sample) for sample in chosen],
+        scores=scores.of(run.suite_verdicts() if level is None else [], baseline_author),
     )
 
 

@@ -43,6 +43,7 @@ class Sample:
     result: KernelExecResult
     number: int = 0
     backward: bool = False
+    has_suite: bool = False
     apart: bool = False
     """It has the backward pass, in a level where others do not. No figure may mix the two."""
 
@@ -82,6 +83,12 @@ class Run:
         for sample in sorted(self.samples, key=lambda sample: sample.number):
             found[sample.level][sample.problem].append(sample)
         return {level: found[level] for level in sorted(found, key=datasets.natural)}
+
+    def suite_verdicts(self) -> list[Verdict]:
+        """The whole verdicts on other harnesses' problems."""
+        chosen = [sample for sample in self.samples if sample.has_suite]
+        chosen.sort(key=lambda sample: (datasets.natural(sample.problem), sample.number))
+        return [store.load(sample.path) for sample in chosen]
 
     def file_names(self, level: str) -> dict[str, str]:
         """All the level's problems with their file names; empty if no data set says."""
@@ -164,4 +171,5 @@ def _sample(verdict: Verdict, path: Path) -> Sample:
         interval=verdict.interval,
         result=results.from_verdict(verdict),
         backward=verdict.backward,
+        has_suite=verdict.suite is not None,
     )

@@ -1,5 +1,6 @@
-"""Find the solutions of a KernelBench run folder, a tree of solutions or a JSONL file."""
+"""Find the solutions of a run folder, a tree, another benchmark's checkout or a JSONL file."""
 
+import contextlib
 import functools
 import os
 from collections import Counter
@@ -8,9 +9,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kbench.errors import KbenchError, UsageError
-from kbench.formats import catalog, datasets, files
-from kbench.formats.folders import read_solution
-from kbench.formats.replies import bounded
+from kbench.formats import catalog, datasets, files, packed, records, solution_json, suites
+from kbench.formats.folders import MAINS, read_solution
+from kbench.formats.replies import MAX_READ_BYTES, bounded
 from kbench.frontends import sent
 from kbench.frontends.batch.folder import VERDICTS
 from kbench.schema import text
@@ -62,6 +63,8 @@ def find(
         found = list(finder.in_folder(path))
     elif not path.exists():
         raise UsageError(f"There is no folder or file {path}.")
+    elif _described_in(path.parent, [path.name]) and _is_one_value(path):
+        found = [finder.in_file(path, path.stem)]
     elif path.suffix.lower() in datasets.JSON_SUFFIXES:
         found = list(finder.in_jsonl(path, columns or Columns()))
     elif path.suffix.lower() == ".py":
@@ -88,15 +91,22 @@ class _Finder:
         self._known = set(catalog.names())
         self._by_name = functools.cache(catalog.by_name)
         self._sent = functools.cache(sent.problem)
+        self._at = functools.cache(catalog.at)
+        self._near = functools.cache(lambda folder, name: suites.near(folder / "_", name))
 
     def in_folder(self, root: Path) -> Iterator[Job | Skipped]:
         unreadable: list[OSError] = []
+        is_checkout = any(suites.problems_below(root))
         for parent, folders, names in os.walk(root, onerror=unreadable.append):
             folders[:] = [f for f in folders if f[0] != "." and f not in (VERDICTS, "__pycache__")]
             folders.sort(key=datasets.natural)
             if store.VERDICT in names:
                 continue
-            for file in sorted(_solutions_among(names), key=datasets.natural):
+            chosen = _described_in(Path(parent), names) or _solutions_among(names)
+            if is_checkout and "solutions" not in Path(parent).relative_to(root).parts:
+                usual = [file for file in MAINS[:-1] if file in names]  # The rest is the harness.
+                chosen = [file for file in chosen if file.endswith(".json")] or usual[:1]
+            for file in sorted(chosen, key=datasets.natural):
                 path = Path(parent, file)
                 named = path.parent if file.lower() == store.SOURCE else path.with_suffix("")
                 name = named.resolve().name if named == root else str(named.relative_to(root))
@@ -117,6 +127,16 @@ class _Finder:
                 raise UsageError(f"Cannot read the solution {path}: it is not a regular file.")
             return read_solution(path.parent if whole and path.name == store.SOURCE else path)
 
+        header = packed.Header()
+        if path.suffix.lower() == ".json":
+            try:
+                header = packed.header_of(read())
+            except UsageError as error:
+                return Skipped(text.normalise(name), "", error)
+            name = header.name or name
+        beside = None if self._problem else self._near(path.absolute().parent, header.problem)
+        if beside or header.problem:
+            return self._job(text.normalise(name), header.problem, read, place=beside)
         placed = catalog.named_by(path, self._known)
         if placed:  # `add_rmsnorm/tuned` is called `tuned`, as by `kbench submit`.
             name = name.removeprefix(f"{placed}/")
@@ -129,6 +149,13 @@ class _Finder:
             try:
                 if isinstance(row, str):
                     raise ValueError(row)
+                if "sources" in row and "spec" in row:
+                    code = solution_json.pack(row)
+                    header = packed.header_of(code)
+                    yield self._job(
+                        header.name or place, header.problem, functools.partial(str, code)
+                    )
+                    continue
                 sample = datasets.whole_number(row, "sample_id")
                 read = functools.partial(str, _source_of(row, columns.solution))
                 problem, source = _problem_of(row, columns.problem)
@@ -145,15 +172,41 @@ class _Finder:
             yield found
 
     def _job(
-        self, name: str, problem: str | None, read: Callable[[], str], source: str | None = None
+        self,
+        name: str,
+        problem: str | None,
+        read: Callable[[], str],
+        source: str | None = None,
+        place: Path | None = None,
     ) -> Job | Skipped:
         try:
+            if place:
+                return Job(name, self._at(place), read)
             if source is not None and not self._problem:
                 return Job(name, self._sent(problem, source), read)
             found = self._problem or self._by_name(problem or catalog.infer(read()).name)
         except KbenchError as error:
             return Skipped(name, problem if problem and problem in self._known else "", error)
         return Job(name, found, read)
+
+
+def _described_in(folder: Path, names: list[str]) -> list[str]:
+    """The files that are, or are meant to be, solutions of flashinfer-bench or SOL-ExecBench."""
+
+    def is_solution(file: str) -> bool:
+        with contextlib.suppress(UsageError):
+            start = files.read(folder / file, "solution", limit=MAX_READ_BYTES)
+            return solution_json.is_meant(start) or file.lower() == "solution.json"
+        return file.lower().startswith("solution")
+
+    plain = (file for file in names if file[0] != "." and (folder / file).is_file())
+    return [file for file in plain if file.lower().endswith(".json") and is_solution(file)]
+
+
+def _is_one_value(path: Path) -> bool:
+    with contextlib.suppress(ValueError):
+        return isinstance(records.parse(files.read(path, "solution")), dict)
+    return False
 
 
 def _solutions_among(names: list[str]) -> list[str]:

@@ -11,9 +11,10 @@ from kbench.frontends.batch.changes import Change
 from kbench.frontends.batch.contrast import Contrast
 from kbench.frontends.batch.figures import Countings
 from kbench.frontends.batch.report import Failure, Report, Solution
+from kbench.frontends.batch.scores import Score
 from kbench.schema import text
 
-Section = Literal["levels", "turns", "tokens", "failures", "changes", "solutions"]
+Section = Literal["levels", "turns", "tokens", "failures", "changes", "solutions", "scores"]
 Row = dict[str, Any]
 
 
@@ -35,6 +36,8 @@ def as_csv(report: Report, section: Section) -> str:
         return _csv([f.model_dump() for f in report.failures], list(Failure.model_fields))
     if section == "solutions":
         return _csv([s.model_dump() for s in report.solutions], list(Solution.model_fields))
+    if section == "scores":
+        return _csv([s.model_dump() for s in report.scores], list(Score.model_fields))
     if section == "changes":
         if not report.comparison:
             raise UsageError("There is nothing to compare with. Pass --against.")

@@ -24,7 +24,7 @@ PrecisionOption = Annotated[
     PrecisionName, Option("--precision", help="Cast both sides' weights and inputs.")
 ]
 RulesOption = Annotated[
-    Rules, Option("--rules", help="kernelbench uses KernelBench's inputs and tolerances.")
+    Rules, Option("--rules", help="Decide as that harness does, by its inputs and tolerances.")
 ]
 SandboxOption = Annotated[
     bool, Option("--sandbox/--no-sandbox", help="Without it, a solution can do all that you can.")
@@ -55,7 +55,15 @@ PackageOption = Annotated[
     list[str] | None,
     Option("--package", metavar="NAME|PATH", help="A further package that solutions may import."),
 ]
+BaselineOption = Annotated[
+    list[str] | None, Option(metavar="compile|tf32|all", help="Time this baseline too.")
+]
 StockBuildOption = Annotated[bool, Option("--stock-build", help="Build as PyTorch does.")]
+
+
+def baselines(words: list[str] | None) -> tuple[str, ...]:
+    named = ",".join(words or []).replace("all", "compile,tf32").split(",")
+    return tuple(dict.fromkeys(filter(None, named)))
 
 
 def mode(compile_only: bool, check_only: bool) -> Mode:

@@ -10,13 +10,14 @@ from kbench.frontends.batch.contrast import Contrast
 from kbench.frontends.batch.report import Report
 from kbench.frontends.batch.turns import Step
 from kbench.frontends.cli.view import plain, table
-from kbench.schema import text
+from kbench.schema import rules, text
 
 MAX_NOT_JUDGED = 10
 
 
 def show(console: Console, report: Report) -> None:
     _figures(console, report)
+    _scores(console, report)
     _causes(console, report)
     _warnings(console, report.warnings)
     for listed in [n for n in report.not_judged if n.fault][:MAX_NOT_JUDGED]:
@@ -89,6 +90,22 @@ def _steps(unit: str, steps: list[Step]) -> Table:
         shares = [share for k in ks for share in (right[k], ranked[k], fast[k]["1.0"])]
         shown.add_row(str(step.limit), *(f"{share:.1%}" for share in shares))
     return shown
+
+
+def _scores(console: Console, report: Report) -> None:
+    for format_, title in rules.NAMES.items():
+        scores = [score for score in report.scores if score.format == format_]
+        methods = list(dict.fromkeys(score.method for score in scores))
+        shown = table(title, "solution", "passed", "ranked", "score", "")
+        for s in scores:
+            figure = "-" if s.score is None else f"{s.score:.4g}"
+            cells = (f"{s.passed}/{s.workloads}", "yes" if s.ranked else "no", figure)
+            shown.add_row(
+                plain(s.problem), plain(s.solution), *cells, f"({methods.index(s.method) + 1})"
+            )
+        if scores:
+            notes = (plain(f"({n}) {method}", "dim") for n, method in enumerate(methods, 1))
+            console.print("", shown, *notes, sep="\n")
 
 
 def _causes(console: Console, report: Report) -> None:

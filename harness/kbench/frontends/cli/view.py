@@ -68,7 +68,11 @@ def _feedback(console: Console, item: Feedback) -> None:
 
 def _cases(verdict: Verdict) -> Table:
     rows = table("case", "result", "error", "limit", "")
+    workloads = verdict.suite.workloads if verdict.suite else []
+    timed = {timing.shape for timing in verdict.timings}
     for case in verdict.cases:
+        if workloads and case.name in timed:
+            continue  # Its time says that it passed.
         colour = {"passed": "green", "failed": "red", "skipped": "yellow"}[case.result]
         rows.add_row(
             plain(f"{case.kind}: {case.name}"),
@@ -76,6 +80,9 @@ def _cases(verdict: Verdict) -> Table:
             *_worst_error(case),
             plain(case.note, "dim"),
         )
+    for w in workloads if verdict.cases else ():
+        if all(case.name != w.name for case in verdict.cases):
+            rows.add_row(plain(w.name), plain(w.result, "yellow"), "-", "-", plain(w.note, "dim"))
     return rows
 
 

@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 
 from kbench.errors import MachineError, UsageError
-from kbench.formats import files, folders
+from kbench.formats import files, folders, records, solution_json
 from kbench.formats.replies import MAX_READ_BYTES
 from kbench.frontends.leaderboard.entries import label
 from kbench.schema import text
@@ -61,21 +61,27 @@ def read(place: str, folder: Path = FOLDER) -> Tree:
     on_disk = os.path.isdir(place)
     tree = Tree()
     found = list(_on_disk(Path(place)) if on_disk else _in_git(place, folder))
-    beside: dict[tuple[str, ...], list[tuple[str, Callable[[], bytes]]]] = {
-        parts[:2]: [] for parts, content in found if content and parts[2:] == (store.SOURCE,)
+    plain = {parts for parts, content in found if content and len(parts) == 3}
+    mains: dict[tuple[str, ...], str] = {
+        p[:2]: main for main in folders.MAINS[-2::-1] for p in plain if p[2] == main
     }
+    beside: dict[tuple[str, ...], list[tuple[str, Callable[[], bytes]]]] = {at: [] for at in mains}
     for parts, content in sorted(found, key=lambda file: file[0]):
         if content and parts[:2] in beside and folders.counts(parts[2:]):
-            beside[parts[:2]] += [("/".join(parts[2:]), content)] * (parts[2:] != (store.SOURCE,))
+            beside[parts[:2]] += [("/".join(parts[2:]), content)] * (
+                parts[2:] != (mains[parts[:2]],)
+            )
     for parts, content in found:
         path = label(str(Path(place if on_disk else folder, *parts)))
-        if parts and (content is None or parts[-1].endswith(".py")):
+        if parts and (content is None or parts[-1].endswith((".py", "solution.json"))):
             tree.problems.add(label(parts[0]))
         if content is None:
             tree.skipped.append(f"{path} is not a plain file or folder, so it was not read.")
-        elif len(parts) == 3 and parts[2] == store.SOURCE:
+        elif len(parts) == 3 and parts[2] == mains.get(parts[:2]):
             try:
-                source = folders.pack(text.normalise(files.decode(content())), beside[parts[:2]])
+                source = _source(
+                    parts[2], text.normalise(files.decode(content())), beside[parts[:2]]
+                )
             except ValueError as error:
                 tree.skipped.append(label(f"{path} was not read: {error}.", 1000))
                 continue
@@ -85,6 +91,16 @@ def read(place: str, folder: Path = FOLDER) -> Tree:
         elif parts[-1].endswith(".py") and parts[:2] not in beside:
             tree.skipped.append(f"{path} is not at <problem>/<name>/{store.SOURCE}.")
     return tree
+
+
+def _source(name: str, main: str, others: list[tuple[str, Callable[[], bytes]]]) -> str:
+    """As `kbench submit` reads the folder. Raises ValueError."""
+    if not name.endswith(".json"):
+        return folders.pack(main, others, name)
+    readers = dict(others)
+    return solution_json.pack(
+        records.parse(main), lambda path: files.decode(readers[path]()) if path in readers else None
+    )
 
 
 def _on_disk(folder: Path, parts: tuple[str, ...] = ()) -> Iterator[_File]:

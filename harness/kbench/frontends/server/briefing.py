@@ -1,6 +1,7 @@
 """A problem in words, for a model: the task, the card, the shapes, the precision, the reference."""
 
 from kbench.devices import cards
+from kbench.schema import rules
 from kbench.schema.problem import Problem, Shape
 from kbench.schema.request import Options
 
@@ -10,6 +11,10 @@ arguments, the parameter names and the forward of the reference's `Model`. It mu
 outputs in less time. {languages} A solution is ranked only if its own kernels take a real share \
 of its time, so one that only calls PyTorch is not. Leave the inputs unchanged. Every call gets \
 new values, and is also checked at other signs and scales where the reference allows."""
+_FUNCTION_TASK = """\
+Give the reference's outputs in less time. {languages} A solution is ranked only if its own \
+kernels take a real share of its time, so one that only calls PyTorch is not. Every call gets \
+new values."""
 _BACKWARD = """\
 The backward pass is judged too. Each output gets a random gradient, and the gradient of every \
 floating-point input and every parameter is checked as outputs are. The time is that of both \
@@ -29,10 +34,12 @@ def describe(problem: Problem, options: Options, *, backward: bool = False) -> s
     backward = backward or options.backward or problem.settings.backward
     used = cards.usable(options.device)[0]
     capability = f", compute capability {used.capability}" if used.capability else ""
+    task = _FUNCTION_TASK if problem.origin else _TASK
     lines = [
         f"Problem {problem.name}: {problem.summary}",
         "",
-        _TASK.format(languages=_LANGUAGES[used.device]),
+        task.format(languages=_LANGUAGES[used.device]),
+        *(["", problem.origin.interface] if problem.origin else []),
         *["", _BACKWARD] * backward,
         "",
         f"Card: {used.name} ({used.device}{capability}).",
@@ -41,10 +48,12 @@ def describe(problem: Problem, options: Options, *, backward: bool = False) -> s
     ]
     if problem.spec:
         lines += [f"Also checked on: {_call(shape, used.device)}" for shape in problem.spec.check]
-    return "\n".join([*lines, "", "The reference:", "```python", problem.source.rstrip(), "```"])
+    return "\n".join([*lines, "", "The reference:", "```python", problem.reference.rstrip(), "```"])
 
 
 def _call(shape: Shape, device: str) -> str:
+    if "uuid" in shape.args:
+        return shape.name
     arguments = ", ".join(f"{key}={value!r}" for key, value in shape.arguments(device).items())
     return f"get_inputs({arguments})"
 
@@ -55,6 +64,15 @@ def _precision(problem: Problem, options: Options) -> str:
         said.append("Both sides may use TF32.")
     elif options.cast != "native":
         said.append(f"Weights and inputs are cast to {options.cast}.")
+    if problem.origin and (problem.origin.format == "gpumode" or problem.origin.ambiguous):
+        return "The problem's checker decides."
+    if stated := rules.tolerance(problem, problem.timed[0], options.rules):
+        joint = "or" if stated.either else "+"
+        limit = f"{stated.atol:g} {joint} {stated.rtol:g} × |expected|"
+        first = " on the first workload" * bool(problem.timed[0].tolerance)
+        return " ".join(
+            [*said, f"{stated.matching:.0%} of the values must be within {limit}{first}."]
+        )
     if options.rules == "kernelbench":
         said.append("Values must pass allclose at 1e-4, or at 1e-2 for 16-bit types.")
         return " ".join(said)

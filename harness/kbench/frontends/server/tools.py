@@ -14,7 +14,7 @@ from kbench.schema.verdict import Mode
 Form = Literal["mcp", "openai", "anthropic"]
 
 _PARAMETERS: dict[str, dict[str, Any]] = {
-    "kernel_code": {"type": "string", "description": "The whole Python file, with ModelNew."},
+    "kernel_code": {"type": "string", "description": "The solution's whole Python file."},
     "problem": {"type": "string", "description": "A name from list_problems."},
     "backward": {"type": "boolean", "description": "True to judge the backward pass too."},
     "contains": {"type": "string", "description": "Only problems with this in name or summary."},

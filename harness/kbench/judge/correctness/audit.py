@@ -17,6 +17,7 @@ from kbench.judge.prepared import PreparedProblem
 from kbench.judge.workers.calls import Call, Inputs
 from kbench.judge.workers.worker import Raised
 from kbench.protocol.messages import Vary
+from kbench.schema import rules
 
 MAX_INPUTS = 12
 _CONFIRMATIONS = 3  # Draws for a finding on a few numbers, which can agree by chance.
@@ -144,11 +145,8 @@ class Audit:
 
     def _stated_rules(self) -> Iterator[str]:
         first, described = self._first, self._inputs.weights.described
-        if not (
-            self._shape.tolerance
-            or self._problem.problem.settings.tolerance
-            or described.has_checker
-        ):
+        tolerance = rules.tolerance(self._problem.problem, self._shape, self._problem.setting.rules)
+        if not (tolerance or described.has_checker):
             return
         zeros = Call({name: torch.zeros_like(y) for name, y in first.outputs.items()})
         trial = Trial(Plan("audit", "stock", self._shape), self._inputs, [], first, zeros)

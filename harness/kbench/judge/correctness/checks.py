@@ -1,6 +1,7 @@
 """The cases that a solution must get right, and the record of each."""
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -11,16 +12,19 @@ from kbench.judge.correctness import compare, stated
 from kbench.judge.correctness.calibration import Calibration
 from kbench.judge.correctness.comparison import Comparer, Comparison, Output
 from kbench.judge.correctness.plans import RESCALINGS, SIGNS, Plan, Trial
+from kbench.judge.correctness.workloads import Workloads
 from kbench.judge.feedback.diagnosis import Diagnosis
 from kbench.judge.prepared import PreparedProblem
 from kbench.judge.workers.calls import Call, Inputs, after_the_call
 from kbench.judge.workers.model import RemoteModel
-from kbench.judge.workers.worker import Raised, WorkerFault
+from kbench.judge.workers.worker import Raised, TimedOut, WorkerFault
 from kbench.schema.feedback import Failed, note, warning
 from kbench.schema.problem import Shape
 from kbench.schema.verdict import Case, Feedback, OutputErrors
 
-_STOCK_DRAWS = {"kbench": 2, "kernelbench": 5}  # The second meets the memory that the first freed.
+# The second draw meets the memory that the first freed.
+_STOCK_DRAWS = {"kbench": 2, "kernelbench": 5, "flashinfer": 3, "sol-execbench": 10, "gpumode": 2}
+_REST_S = 10  # For the other workloads, once one has failed.
 _WIDER_CALLS_WITH_STATE = 3
 MAX_TRIED_ALONE = 8
 MAX_REDRAWS = 3
@@ -34,6 +38,7 @@ class Checks:
         self.problem, self.solution, self.seed = problem, solution, seed
         self.cases: list[Case] = []
         self.remarks: list[Feedback] = []
+        self.workloads, self._origin = Workloads(problem.problem), problem.problem.origin
         self.stock_passed: bool | None = None
         self.signed: Plan | None = None  # The case with mixed signs, if the reference takes it.
         self.stock: dict[str, tuple[Call, Call]] = {}  # For each shape: both sides' claims.
@@ -49,10 +54,34 @@ class Checks:
         self._widenable: tuple[int, ...] | None = None
         self._earlier: list[Inputs] = []  # For a model with state: the inputs since its start.
         self._sequence: Shape | None = None
-        self._guards_work = True
+        self._guards_work, self._decided = True, False
         solution.keeps_state = bool(problem.sequence_length)
 
     def run(self, announce: Callable[[str], None], *, stock_only: bool) -> None:
+        try:
+            self._run(announce, stock_only=stock_only)
+        except (Failed, Raised):
+            if self._origin and any(case.result == "failed" for case in self.cases):
+                self._try_the_rest(stock_only=stock_only)
+            raise
+
+    def _try_the_rest(self, *, stock_only: bool) -> None:
+        """The status is decided. This only fills in the rows of the other workloads."""
+        problem, worker, self._decided = self.problem.problem, self.solution.worker, True
+        plans = [Plan(shape.name, "stock", shape) for shape in problem.timed]
+        plans += [Plan(s.name, "listed", s) for s in problem.settings.check if not stock_only]
+        deadline, worker.budget_s = time.monotonic() + _REST_S, min(worker.budget_s, _REST_S)
+        for plan in plans[len(self.cases) :]:
+            if worker.broken or time.monotonic() > deadline:
+                return
+            try:
+                self.attempt(plan)
+            except (Failed, Raised):
+                continue
+            except (WorkerFault, ProblemError, torch.OutOfMemoryError):
+                return
+
+    def _run(self, announce: Callable[[str], None], *, stock_only: bool) -> None:
         problem, device = self.problem.problem, self.problem.card.device.name
         for shape in problem.timed:
             announce((plan := Plan(shape.label(device), "stock", shape)).name)
@@ -66,7 +95,8 @@ class Checks:
             self.remarks.append(note("stock_only", "Only the problem's own inputs were checked."))
             return
         listed = (Plan(shape.label(device), "listed", shape) for shape in problem.settings.check)
-        for plan in listed if problem.lists_cases else self._wider_plans(problem.timed[0]):
+        wider = self._rules == "kbench" and not problem.lists_cases
+        for plan in self._wider_plans(problem.timed[0]) if wider else listed:
             announce(plan.name)
             self._check(plan, min(self.problem.sequence_length, _WIDER_CALLS_WITH_STATE) or 1)
 
@@ -81,6 +111,9 @@ class Checks:
             self.start_anew()
             return None
         case = self.case(plan)
+        expected.any_type = self._is_gpumode  # Its checkers decide that too.
+        if self._origin and plan.kind != "timed":  # Workloads differ much in size.
+            self.problem.note_size(inputs, expected)
         try:
             actual = self.solution.call(
                 inputs, expected, timed=timed, by_judge=by_judge, guarded=guarded
@@ -92,11 +125,23 @@ class Checks:
                 if fault.worker is not self.solution.worker:
                     raise
                 fault.case = str(plan)
-            case.result, self.failed_on = "failed", (plan, inputs)
+                cause = "timeout" if isinstance(fault, TimedOut) else "exception"
+                self.workloads.failed(plan.shape.name, cause, str(fault))
+            else:
+                first = fault.feedback[0]
+                self.workloads.failed(plan.shape.name, first.code, first.message)
+            case.result = "failed"
+            self.failed_on = self.failed_on if self._decided else (plan, inputs)
             raise
+        if case.result == "passed":
+            self.workloads.passed(plan.shape.name)
         if self.problem.sequence_length:
             self._earlier.append(inputs)
         return trial
+
+    @property
+    def _is_gpumode(self) -> bool:
+        return bool(self._origin and self._origin.format == "gpumode")
 
     def draw(self, plan: Plan, *, forward_only: bool = False) -> Inputs:
         """New inputs. Afterwards both sides are in the same state, and have room for a call."""
@@ -147,6 +192,7 @@ class Checks:
                     raise
                 self._guards_work = False  # The fault may be theirs.
                 self.case(plan).note = "the solution cannot run with guard bands"
+                self.workloads.reset(plan.shape.name)
                 return self._check(plan, calls)
             if trial is None:
                 return
@@ -196,8 +242,11 @@ class Checks:
 
     def _judge(self, trial: Trial, case: Case) -> None:
         faults, names = self._side_effects(trial)
-        comparison = self.comparer.measure(trial, names)
         complaints = stated.complaints(self.problem, trial, names)
+        for name, y in trial.expected.outputs.items() if trial.expected.any_type else ():
+            trial.actual.outputs[name] = trial.actual.outputs[name].to(y.dtype)
+        comparison = self.comparer.measure(trial, names)
+        self.workloads.compared(trial)
         if trial.plan.kind == "wider":  # The problem's rule was made for its own inputs.
             complaints = {name: None for name, words in complaints.items() if words is None}
         decided = [output for output in comparison.outputs if output.name in complaints]
@@ -209,8 +258,12 @@ class Checks:
             return self._skip(trial.plan, "the reference is ill conditioned there")
         wrong = [(o, complaints[o.name]) for o in decided if complaints[o.name]]
         wrong += [(output, None) for output in comparison.wrong]
-        faults[:0] = [self._diagnosis.wrong_values(trial, *found) for found in wrong[:3]]
-        if not faults and trial.plan.kind == "stock":
+        faults[:0] = [
+            self._diagnosis.wrong_values(trial, *found, brief=self._decided) for found in wrong[:3]
+        ]
+        if wrong and self._rules == "kbench":
+            faults[0].hint += self.workloads.other_rules(trial, [output for output, _ in wrong])
+        if not faults and trial.plan.kind == "stock" and not self._decided:
             self._warn_of_own_limits(trial, Comparison(decided))
         case.result = "failed" if faults else "passed"
         case.note = "; ".join(dict.fromkeys(comparison.notes))[:500] or case.note
@@ -225,14 +278,16 @@ class Checks:
         """What the solution wrongly wrote or left unwritten, and the results to compare."""
         expected, actual = trial.expected, trial.actual
         names = [*expected.outputs, *actual.gradients]
-        names += [
-            after_the_call(position) for position in expected.changed if position in actual.changed
-        ]
+        if not self._origin:  # Other harnesses' problems name all their outputs.
+            names += [after_the_call(n) for n in expected.changed if n in actual.changed]
         if self._rules != "kbench":
             return [], names
+        if self._is_gpumode:  # A solution is given its `data` to keep.
+            return self._diagnosis.stray_writes(trial), names
         # An input that the reference only uses as scratch and returns need not be written.
         scratch = {expected.leaves[name].input for name in expected.outputs}
         scratch = set() if self.problem.problem.lists_cases else scratch
+        scratch = set(expected.changed) if self._origin else scratch
         unwritten = expected.changed.keys() - actual.changed.keys() - scratch
         # Nor is it a fault to return an input's gradient in that input's memory.
         reused = {actual.leaves[name].input for name in actual.gradients}
@@ -242,6 +297,8 @@ class Checks:
         return faults + [self._diagnosis.changed_input(trial, n) for n in sorted(spoiled)], names
 
     def _warn_of_own_limits(self, trial: Trial, comparison: Comparison) -> None:
+        if self._origin and (self._origin.ambiguous or self._rules != "kbench"):
+            return
         if comparison.wrong and all(remark.code != "beyond_limits" for remark in self.remarks):
             with contextlib.suppress(ProblemError):
                 self.comparer.reconsider(trial, comparison)

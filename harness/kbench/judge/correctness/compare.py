@@ -158,12 +158,31 @@ def measure(
 
 
 def beyond_tolerance(actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance) -> int:
-    """How many elements do not match, as `torch.isclose` has it."""
+    """How many elements do not match."""
     count = 0
     for index in pieces(expected.shape):
         got, want = widen(actual[index]), widen(expected[index])
-        count += int((~got.isclose(want, tolerance.rtol, tolerance.atol, equal_nan=True)).sum())
+        if tolerance.either:
+            error = (got - want).abs()
+            beyond = (error > tolerance.atol) & (error / (want.abs() + 1e-8) > tolerance.rtol)
+        else:
+            beyond = ~got.isclose(want, tolerance.rtol, tolerance.atol, equal_nan=True)
+        count += int(beyond.sum())
     return count
+
+
+def largest_errors(
+    actual: torch.Tensor, expected: torch.Tensor, least: float = 1e-8
+) -> tuple[float, float]:
+    """Absolute, and relative to at least `least`. Infinite if only one side is finite."""
+    found = [0.0, 0.0]
+    for index in pieces(expected.shape) if expected.numel() else ():
+        got, want = widen(actual[index]), widen(expected[index])
+        same = (got == want) | (got.isnan() & want.isnan())
+        error = (got - want).abs().masked_fill(same, 0).nan_to_num(math.inf, math.inf)
+        size = want.abs().nan_to_num(1, 1).clamp(min=least)
+        found = list(map(max, found, torch.stack([error.max(), (error / size).max()]).tolist()))
+    return found[0], found[1]
 
 
 def _measure_in_one_pass(

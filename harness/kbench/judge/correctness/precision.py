@@ -34,6 +34,8 @@ def check(checks: Checks) -> list[Feedback]:
     cudnn_may = problem.card.device.has_tf32 and weights.described.convolves
     if checks.comparer.allowed or cudnn_may or shape.tolerance or settings.tolerance:
         return []
+    if problem.problem.origin and weights.described.has_checker:
+        return []
     plan = Plan("below a 16-bit step", "wider", shape)
     inputs = checks.draw(plan, forward_only=True)
     positions = [n for n, x in enumerate(inputs.tensors) if _has_digits_to_lose(x)]

@@ -35,7 +35,9 @@ class Diagnosis:
         results = call.outputs | call.gradients
         self._previous = {name: y for name, y in results.items() if y.nbytes <= _KEPT_BYTES}
 
-    def wrong_values(self, trial: Trial, output: Output, complaint: str | None) -> Feedback:
+    def wrong_values(
+        self, trial: Trial, output: Output, complaint: str | None, *, brief: bool = False
+    ) -> Feedback:
         """`complaint` is that of the problem's own rule, if that decided."""
         subject = f"`{output.name}`"
         if output.is_gradient:
@@ -43,7 +45,8 @@ class Diagnosis:
         message = f"{subject} is wrong on {_where(trial)}: {complaint or self.extent(output)}."
         found: list[Pattern] = []
         with contextlib.suppress(torch.OutOfMemoryError, Raised):  # The verdict stands without.
-            if not (complaint and trial.inputs.weights.described.has_checker) and not output.right:
+            by_checker = complaint and trial.inputs.weights.described.has_checker
+            if not (by_checker or output.right or brief):
                 evidence = self._gather(trial, output)
                 message += f" {patterns.worst(evidence)}"
                 found = self._explain(trial, output, evidence)

@@ -4,6 +4,8 @@ import time
 from dataclasses import dataclass
 from statistics import median
 
+import torch
+
 from kbench.judge.prepared import PreparedProblem
 from kbench.judge.timing.agreement import NullCallOverhead, Samples
 from kbench.judge.workers.calls import Call, Inputs
@@ -16,6 +18,7 @@ from kbench.schema.verdict import Baseline as BaselineName
 from kbench.schema.verdict import Feedback
 
 _CALLS, _BUDGET_S = 12, 0.1
+_INDICES = (torch.int32, torch.int64)
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,8 @@ class Baseline:
     undisturbed: Samples
     input_bytes: int
     output_bytes: int
+    flops: int = 0
+    """Counted only for a problem in another harness's format."""
 
 
 def prepare(problem: PreparedProblem) -> None:
@@ -44,8 +49,18 @@ def prepare(problem: PreparedProblem) -> None:
                 empty = _time(problem, inputs, like, least=2 if inputs.spare else 8, null=True)
             overhead = NullCallOverhead.of(empty)
             problem.baselines[shape.name] = Baseline(
-                overhead, undisturbed, inputs.bytes, first.bytes
+                overhead, undisturbed, _read_bytes(problem, inputs, first), first.bytes, first.flops
             )
+
+
+def _read_bytes(problem: PreparedProblem, inputs: Inputs, first: Call) -> int:
+    """What any solution must read."""
+    if not (origin := problem.problem.origin):
+        return inputs.bytes
+    if len(inputs.tensors) > 1 and any(x.dtype in _INDICES for x in inputs.tensors):
+        return 0  # They may pick a small part of a cache.
+    # GPU MODE's inputs may include a buffer for the output.
+    return max(inputs.bytes - first.bytes, 0) if origin.format == "gpumode" else inputs.bytes
 
 
 def is_prepared(problem: PreparedProblem) -> bool:
@@ -89,7 +104,7 @@ def _first_call(problem: PreparedProblem, shape: Shape) -> tuple[Inputs, Call]:
     with problem.reference.held() as model:
         if problem.sequence_length:
             model.reset()
-    return inputs, problem.reference.call(inputs)
+    return inputs, problem.reference.call(inputs, count_flops=bool(problem.problem.origin))
 
 
 def _time(

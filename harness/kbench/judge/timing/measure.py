@@ -21,6 +21,7 @@ MAX_CALLS = 2000
 _QUICK_S = 0.15  # After this long, an interval of `_FAIR` is good enough.
 _FAIR = 0.015
 _VAGUE, _VAGUE_S = 1.5, 2.0  # An interval whose ends differ by this factor gets this long.
+_FEW_SHAPES = 4  # More share the time that these would get: their errors average out.
 CLEARLY_SLOWER = 0.5  # Below this speedup there is no gain to forge, and no need for precision.
 LONG_US = 20_000  # A call of this length needs no warming up.
 _SLOW_S = 30  # For one shape, whatever the number.
@@ -68,7 +69,7 @@ def measure(checks: Checks, shape: Shape, shapes_left: int) -> Measurement:
         spent, used = time.monotonic() - start, budget - worker.budget_s
         if m.calls % 2 == 0 and m.calls >= _FEWEST_CALLS:
             too_slow = spent > _SLOW_S or used > budget / (shapes_left + 1)
-            enough = _enough(m, clock, spent)
+            enough = _enough(m, clock, spent * max(len(problem.problem.timed) / _FEW_SHAPES, 1))
             # A few disturbed rounds must not overrule a stopwatch, so the judge's clock gets more.
             agree = _clocks_agree(m, clock) if enough or not agree else agree
             if too_slow or (enough and (agree or spent > clock.close_budget_s)):

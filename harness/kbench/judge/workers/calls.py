@@ -50,6 +50,7 @@ class Call:
     changed: dict[int, Tensor] = field(default_factory=dict)  # Inputs, by position.
     damaged_gap: int | None = None  # The input nearest to memory that was written between them.
     reading: Reading | None = None
+    any_type: bool = False  # An answer may have other types than these outputs.
     # The rest are claims, with one entry for each pass.
     leaves: dict[str, Leaf] = field(default_factory=dict)
     stopwatch_us: list[float] = field(default_factory=list)
@@ -58,6 +59,7 @@ class Call:
     copied: bool = False
     overrun: Overrun | None = None
     changed_state: bool = False
+    flops: int = 0
 
     @property
     def bytes(self) -> int:

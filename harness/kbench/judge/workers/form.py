@@ -10,6 +10,7 @@ from kbench.protocol.messages import Leaf
 from kbench.schema.feedback import Failed, error
 
 _RETURN_LIKE = "Return what the reference's forward returns, on the device of the inputs."
+_FAMILIES = ({"float64", "float32", "float16", "bfloat16"}, {"int64", "int32", "int16", "int8"})
 _USE_A_FUNCTION = (
     "Call the kernel from a torch.autograd.Function whose backward gives its gradients, "
     "or use torch.library's register_autograd."
@@ -35,7 +36,7 @@ def outputs(claim: Sequence[Leaf], like: Call | None) -> dict[str, Leaf]:
         claim = [by_name[name] for name in like.outputs]
     leaves = dict(zip(like.outputs, claim, strict=True))
     for name, leaf in leaves.items():
-        _require_same(name, leaf, like.outputs[name])
+        _require_same(name, leaf, like.outputs[name], like.any_type)
         if name in like.leaves and like.leaves[name].tracked and not leaf.tracked:
             message = f"Autograd knows nothing of `{name}`, so no gradient can flow through it."
             raise _wrong("no_gradient", message, _USE_A_FUNCTION)
@@ -61,7 +62,7 @@ def gradients(claim: Sequence[Leaf], like: Call | None) -> dict[str, Leaf]:
     return {name: leaves[name] for name in like.gradients if name in leaves}
 
 
-def _require_same(name: str, leaf: Leaf, expected: torch.Tensor) -> None:
+def _require_same(name: str, leaf: Leaf, expected: torch.Tensor, any_type: bool = False) -> None:
     got, want = leaf.layout, Layout.of(expected)
     assert got
     if got.shape != want.shape:
@@ -73,7 +74,8 @@ def _require_same(name: str, leaf: Leaf, expected: torch.Tensor) -> None:
             hint = "Check how the output's size is computed."
         message = f"`{name}` has shape {list(got.shape)}; expected {list(want.shape)}."
         raise _wrong("wrong_shape", message, hint)
-    if got.dtype != want.dtype:
+    related = any_type and any({got.dtype, want.dtype} <= family for family in _FAMILIES)
+    if got.dtype != want.dtype and not related:
         message = f"`{name}` has type {got.dtype}; expected {want.dtype}."
         raise _wrong("wrong_type", message, f"Allocate the output as torch.{want.dtype}.")
 

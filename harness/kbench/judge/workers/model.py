@@ -83,13 +83,15 @@ class RemoteModel:
         by_judge: bool = False,
         guarded: bool = False,
         watch_state: bool = False,
+        count_flops: bool = False,
     ) -> Call:
         """Its results must have the form of `like`'s. Only the card's owner may ask for `timed`."""
         self.construct(inputs.weights)
         if timed and inputs.spare:  # Else the time would include allocating memory.
             self._call(inputs.spare, None, self._arm(inputs.spare, like, timed=True), False)
         arm = self._arm(inputs, like, timed=timed, move=not by_judge)
-        arm = arm.model_copy(update={"guarded": guarded, "watch_state": watch_state})
+        extras = {"guarded": guarded, "watch_state": watch_state, "count_flops": count_flops}
+        arm = arm.model_copy(update=extras)
         call = self._call(inputs, like, arm, by_judge)
         self.calls += 1
         for position, (after, given) in enumerate(zip(self._arena.views, inputs.tensors)):  # noqa: B905
@@ -249,6 +251,7 @@ class RemoteModel:
         call.peak_bytes.append(reply.peak_bytes)
         call.copied |= reply.copied
         call.changed_state |= reply.changed_state
+        call.flops += reply.flops
         call.overrun = call.overrun or reply.overrun
         if not backward and reply.added_bytes is not None:
             call.saved_bytes = max(reply.added_bytes - call.bytes, 0)

@@ -44,6 +44,7 @@ def evaluate_all(
     rules: shared.RulesOption = "kbench",
     precision: shared.PrecisionOption = "native",
     timeout: shared.TimeoutOption = 120,
+    baseline: shared.BaselineOption = None,
     jobs: Annotated[
         int | None,
         Option("--jobs", "-j", min=1, help="Evaluations in flight; with --ray, for each worker."),
@@ -80,6 +81,7 @@ def evaluate_all(
         timeout=timeout,
         precision=precision,
         rules=rules,
+        baselines=shared.baselines(baseline),
         stock_only=stock_only,
         stock_build=stock_build,
         backward=backward,

@@ -25,7 +25,7 @@ def report(
     as_json: shared.JsonOption = False,
     as_csv: Annotated[bool, Option("--csv", help="Print one section as CSV.")] = False,
     section: Annotated[
-        Literal["levels", "turns", "tokens", "failures", "changes", "solutions"] | None,
+        Literal["levels", "turns", "tokens", "failures", "changes", "solutions", "scores"] | None,
         Option(help="The section to print as CSV; by default, levels."),
     ] = None,
     plot: Annotated[
@@ -34,6 +34,12 @@ def report(
     export: Annotated[
         bool, Option("--export", help="Write KernelBench's files, as `kbench eval` does.")
     ] = False,
+    traces: Annotated[
+        Path | None, Option(metavar="FOLDER", help="Write other harnesses' traces below it.")
+    ] = None,
+    baseline_author: Annotated[
+        str, Option(metavar="NAME", help="Whose solutions flashinfer-bench's speedups are over.")
+    ] = "baseline",
     dataset: shared.DatasetOption = None,
     runs: shared.RunsOption = Path("runs"),
 ) -> None:
@@ -52,20 +58,36 @@ def report(
 
     if as_json and (as_csv or section):
         raise UsageError("Pass --json or --csv, not both.")
-    if other and (against or answered_only or section or plot or export):
+    if other and (against or answered_only or section or plot or export or traces):
         raise UsageError("With two runs, the options are --level, --json and --csv.")
     loaded = load(run)
     figures: Report | contrast.Contrast
     if other:
         figures = contrast.build(loaded, load(other), level)
     else:
-        figures = build(loaded, level=level, answered_only=answered_only, against=against)
+        figures = build(
+            loaded,
+            level=level,
+            answered_only=answered_only,
+            against=against,
+            baseline_author=baseline_author,
+        )
         if export:
             if not all(map(loaded.file_names, loaded.by_level().keys() - {samples.OTHER})):
                 raise UsageError(
                     "The baseline file needs the problems' file names. Pass --dataset."
                 )
             exports.write(loaded)
+        if traces:
+            from kbench.frontends.batch.traces import write
+
+            if not (written := write(loaded.suite_verdicts(), traces)):
+                raise UsageError(
+                    "There is nothing to trace. That needs a timed or a failed solution to a "
+                    "problem of flashinfer-bench, SOL-ExecBench or GPU MODE."
+                )
+            where = text.printable(str(traces / "traces"))
+            print(f"Files written under {where}: {len(written)}.", file=sys.stderr)
         if plot:
             from kbench.frontends.batch.plot import save
 

@@ -161,8 +161,10 @@ def _show_problem(name: str, as_json: bool) -> None:
         return
     console = Console()
     console.print(view.plain(problem.name, "bold") + view.plain(f": {problem.summary}\n"))
+    if problem.origin:
+        console.print(view.plain(f"{problem.origin.interface}\n"))
     console.print(
-        Syntax(text.printable(problem.source), "python", theme="ansi_dark", word_wrap=True)
+        Syntax(text.printable(problem.reference), "python", theme="ansi_dark", word_wrap=True)
     )
     if problem.spec:
         rows = view.table("", "case", "arguments of get_inputs")
@@ -170,6 +172,8 @@ def _show_problem(name: str, as_json: bool) -> None:
             for shape in shapes:
                 arguments = ", ".join(f"{key}={value}" for key, value in shape.args.items())
                 rows.add_row(kind, view.plain(shape.name), view.plain(arguments or "-"))
+        for place, cause in problem.origin.unusable.items() if problem.origin else ():
+            rows.add_row("unusable", view.plain(place), view.plain(cause))
         console.print(rows)
         if problem.spec.backward:
             console.print("The backward pass is always judged too.")

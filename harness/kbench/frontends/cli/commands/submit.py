@@ -34,9 +34,7 @@ def submit(
     backward: shared.BackwardOption = False,
     precision: shared.PrecisionOption = "native",
     rules: shared.RulesOption = "kbench",
-    baseline: Annotated[
-        list[str] | None, Option(metavar="compile|tf32|all", help="Time this baseline too.")
-    ] = None,
+    baseline: shared.BaselineOption = None,
     profile: Annotated[bool, Option("--profile", help="List the kernels.")] = False,
     sanitize: shared.SanitizeOption = None,
     ncu: Annotated[
@@ -55,7 +53,6 @@ def submit(
     """Build, check and time a solution, and store its verdict."""
     from kbench.storage import store
 
-    baselines = ",".join(baseline or []).replace("all", "compile,tf32").split(",")
     options: dict[str, Any] = {
         "device": device,
         "mode": shared.mode(compile_only, check_only),
@@ -64,7 +61,7 @@ def submit(
         "precision": precision,
         "rules": rules,
         "stock_only": stock_only,
-        "baselines": tuple(dict.fromkeys(filter(None, baselines))),
+        "baselines": shared.baselines(baseline),
         "sanitize": sanitize,
         "ncu": ncu,
         "seed": seed,
@@ -137,6 +134,7 @@ def _judge_at(
         path, read = None, Request.from_text(files.decode(sys.stdin.buffer.read()), unknown)
     else:
         path, read = solution.absolute(), Request.from_file(solution, unknown, entry=entry)
+    problem = problem or catalog.declared(read.source)
     if problem is None and path:
         file = path / "solution.py" if path.is_dir() else path
         problem = catalog.named_by(file, catalog.names())  # The server cannot see the folders.

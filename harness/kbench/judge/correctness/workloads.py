@@ -1,0 +1,78 @@
+"""The row of each workload, for a problem in another harness's format."""
+
+import math
+from collections.abc import Sequence
+
+from kbench.judge.correctness import compare, stated
+from kbench.judge.correctness.comparison import Output
+from kbench.judge.correctness.plans import Trial
+from kbench.schema import rules, text
+from kbench.schema.problem import Problem
+from kbench.schema.verdict import Suite, Workload
+
+
+class Workloads:
+    def __init__(self, problem: Problem) -> None:
+        self._problem, self._origin = problem, problem.origin
+        records = self._origin.records if self._origin else {}
+        self._rows = {
+            shape.name: Workload(
+                name=shape.name,
+                result="skipped",
+                note="it was not reached",
+                record=records.get(shape.name, {}),
+            )
+            for shape in (*problem.timed, *problem.settings.check)
+        }
+
+    def compared(self, trial: Trial) -> None:
+        row, shape = self._rows[trial.plan.shape.name], trial.plan.shape
+        if not self._origin or trial.plan.kind == "timed":
+            return
+        tolerance = rules.tolerance(self._problem, shape, self._origin.format)
+        sol = self._origin.format == "sol-execbench"  # It divides by at least its atol.
+        least = max(tolerance.atol if tolerance and sol else 0, 1e-8)
+        errors = [(row.max_absolute_error or 0, row.max_relative_error or 0)]
+        for got, want in zip(trial.actual.outputs.values(), trial.expected.outputs.values()):  # noqa: B905
+            errors.append(compare.largest_errors(got, want, least))
+        largest = (max(column) for column in zip(*errors, strict=True))
+        row.max_absolute_error, row.max_relative_error = (
+            error if math.isfinite(error) else None for error in largest
+        )
+
+    def passed(self, name: str) -> None:
+        if (row := self._rows[name]).result != "failed":
+            row.result, row.note = "passed", ""
+
+    def reset(self, name: str) -> None:
+        row = self._rows[name]
+        row.result, row.cause, row.note = "skipped", "", ""
+
+    def failed(self, name: str, cause: str, message: str) -> None:
+        row = self._rows[name]
+        row.result, row.cause, row.note = "failed", cause, text.printable(message[:600])
+
+    def other_rules(self, trial: Trial, wrong: Sequence[Output]) -> str:
+        """Advice, if the problem's own harness would pass these outputs."""
+        if not self._origin or trial.inputs.weights.described.has_checker or not wrong:
+            return ""
+        tolerance = rules.tolerance(self._problem, trial.plan.shape, self._origin.format)
+        if not tolerance or any(stated.breach(o.actual, o.expected, tolerance) for o in wrong):
+            return ""
+        return (
+            f" This output is within the tolerance of {rules.NAMES[self._origin.format]}'s "
+            f"harness, by which --rules {self._origin.format} judges."
+        )
+
+    def suite(self, author: str) -> Suite | None:
+        if not (origin := self._origin):
+            return None
+        unusable = [Workload(name=n, result="skipped", note=c) for n, c in origin.unusable.items()]
+        return Suite(
+            format=origin.format,
+            definition=origin.definition,
+            op_type=origin.op_type,
+            ranking=origin.ranking,
+            author=author,
+            workloads=[*self._rows.values(), *unusable],
+        )

@@ -1,0 +1,1 @@
+"""The `Model` and `get_inputs` of problems in other harnesses' formats."""
