@@ -69,7 +69,10 @@ def sol_score(kernel: float, baseline: float, bound: float) -> float:
 
 
 def _speedup(verdict: Verdict, others: Sequence[Verdict], author: str) -> tuple[float, str]:
-    base, times = "the reference", {t.shape: kernel_us(t, t.reference.median_us) for t in verdict.timings}
+    base, times = (
+        "the reference",
+        {t.shape: kernel_us(t, t.reference.median_us) for t in verdict.timings},
+    )
     for other in others:
         theirs = {t.shape: kernel_us(t, t.solution.median_us) for t in other.timings}
         alike = (other.problem, other.machine.card) == (verdict.problem, verdict.machine.card)
@@ -86,7 +89,9 @@ def _speed_of_light(verdict: Verdict) -> tuple[float | None, str]:
 
     if verdict.machine.device != "cuda" or any(t.floor_us is None for t in verdict.timings):
         return None, "The SOL score needs a bound, which kbench has only for a card."
-    times = [(kernel_us(t, t.solution.median_us), baseline(t), t.floor_us or 0) for t in verdict.timings]
+    times = [
+        (kernel_us(t, t.solution.median_us), baseline(t), t.floor_us or 0) for t in verdict.timings
+    ]
     compiled = all("compile" in timing.baselines_us for timing in verdict.timings)
     base = "the faster of the reference and torch.compile of it" if compiled else "the reference"
     advice = " `kbench eval --baseline compile` gives a harder baseline." * (not compiled)

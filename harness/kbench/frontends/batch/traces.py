@@ -82,7 +82,9 @@ def _evaluation(
         errors = workload.model_dump(include={"max_absolute_error", "max_relative_error"})
         found["correctness"] = {k: "Infinity" if e is None else e for k, e in errors.items()}
     if timing:
-        own, reference = (kernel_us(timing, t.median_us) for t in (timing.solution, timing.reference))
+        own, reference = (
+            kernel_us(timing, t.median_us) for t in (timing.solution, timing.reference)
+        )
         found["performance"] = {
             "latency_ms": own / 1000,
             "reference_latency_ms": reference / 1000,
