@@ -131,8 +131,8 @@ def test_few_blocks_changes_only_the_kernels_and_moves_no_line():
 
 
 HEALTHY = dict.fromkeys(bottleneck.METRICS, 0) | {
-    **{"ns": 1e5, "cycles": 2e7, "dram": 30, "memory": 30, "compute": 20, "possible": 100},
-    **{"blocks": 4096, "sms": 132, "sectors": 4e6, "ideal_sectors": 4e6, "read": 1e8},
+    **{"ns": 1e5, "cycles": 1.5e5, "dram": 30, "memory": 30, "compute": 20, "possible": 100},
+    **{"blocks": 4096, "sms": 132, "sectors": 4e6, "ideal_sectors": 4e6, "bytes": 1e8},
     **{"by_registers": 8, "by_shared": 4, "by_blocks": 32},
 }
 

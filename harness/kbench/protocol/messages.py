@@ -234,6 +234,7 @@ class Probe(Command):
     """An untimed call for a tool, on copies of the inputs that lie in the arena. `Probed`."""
 
     arm: Arm
+    tune: bool = False  # Else Triton's autotuner launches each configuration only once.
     profiled: bool = False
     poison: int | None = None  # The byte that fills the tensors which it allocates empty.
 

@@ -171,7 +171,6 @@ class ModelHost:
     def isolate(self, command: m.Isolate) -> None:
         self._isolated = True
         self._device.isolate_allocations()
-        probe.tune_briefly()
 
     def probe(self, command: m.Probe) -> m.Probed:
         assert self._program

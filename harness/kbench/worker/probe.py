@@ -1,6 +1,7 @@
 """The calls that a diagnostic tool watches. Nothing of them is timed or compared."""
 
 import contextlib
+import sys
 from collections.abc import Callable
 
 import torch
@@ -15,23 +16,21 @@ from kbench.worker.errors import whose
 _PIECE = 1 << 24
 
 
-def tune_briefly() -> None:
-    """Triton's autotuner launches each configuration once, not hundreds of times."""
-
+def _tune_briefly() -> None:
     def once(launch: Callable[[], object], quantiles: object) -> list[float]:
         launch()
         return [1.0] * 3
 
-    with contextlib.suppress(ImportError):
-        from triton.runtime.autotuner import Autotuner
-
-        Autotuner.do_bench = property(lambda _: once, lambda *_: None)
+    if module := sys.modules.get("triton.runtime.autotuner"):
+        module.Autotuner.do_bench = property(lambda _: once, lambda *_: None)
 
 
 def run(
     command: Probe, program: Program, view: Callable[[Layout], torch.Tensor], device: Device
 ) -> Probed:
     arm, poison = command.arm, command.poison
+    if not command.tune:
+        _tune_briefly()
     bands = guards.Bands(poison) if poison is not None and guards.possible() else None
     with whose(user=True), bands or contextlib.nullcontext():
         call = Call(program, arm, arm.arguments, lambda at: strided_copy(view(at), device.name))

@@ -12,7 +12,7 @@ MAX_KERNELS = 8
 _OF_PEAK = ".avg.pct_of_peak_sustained_elapsed"
 METRICS = {
     "ns": "gpu__time_duration.sum",
-    "cycles": "sm__cycles_elapsed.sum",
+    "cycles": "gpc__cycles_elapsed.max",
     "dram": f"gpu__dram_throughput{_OF_PEAK}",
     "memory": f"gpu__compute_memory_throughput{_OF_PEAK}",
     "compute": f"sm__throughput{_OF_PEAK}",
@@ -20,8 +20,7 @@ METRICS = {
     "fp64": f"sm__pipe_fp64_cycles_active{_OF_PEAK}",
     "occupancy": "sm__warps_active.avg.pct_of_peak_sustained_active",
     "possible": "sm__maximum_warps_per_active_cycle_pct",
-    "read": "dram__bytes_read.sum",
-    "written": "dram__bytes_write.sum",
+    "bytes": "dram__bytes.sum",
     "ffma": "smsp__sass_thread_inst_executed_op_ffma_pred_on.sum",
     "hfma": "smsp__sass_thread_inst_executed_op_hfma_pred_on.sum",
     "sectors": "memory_l2_theoretical_sectors_global",
@@ -87,7 +86,7 @@ def assess(name: str, v: Mapping[str, float]) -> KernelCounters:
         "shared_wavefronts_over_ideal": _ratio(v["wavefronts"], v["ideal_wavefronts"]),
         "local_traffic_percent": 100
         * _ratio(v["local_sectors"], v["local_sectors"] + v["sectors"]),
-        "fmas_per_dram_byte": _ratio(v["ffma"] + v["hfma"], v["read"] + v["written"]),
+        "fmas_per_dram_byte": _ratio(v["ffma"] + v["hfma"], v["bytes"]),
     }
     limit, advice = _limit({**v, **counters})
     rounded = {key: float(f"{value:.4g}") for key, value in counters.items()}
@@ -101,8 +100,8 @@ def _ratio(part: float, whole: float) -> float:
 def _limit(v: Mapping[str, float]) -> tuple[str, str]:
     """Waste comes before the unit that it keeps busy."""
     busiest = max(v["memory"], v["compute"])
-    # An SM serves about one wavefront, or one request of four sectors, in each cycle.
-    conflicts = _ratio(v["wavefronts"] - v["ideal_wavefronts"], v["cycles"])
+    # The share of its time that they take: an SM serves one wavefront in each cycle.
+    conflicts = _ratio(v["wavefronts"] - v["ideal_wavefronts"], v["cycles"] * v["sms"])
     if v["ns"] < _BRIEF_NS:
         return "launch", (
             f"It takes only {v['time_us']:.1f} µs, little more than an empty launch: "
@@ -110,7 +109,7 @@ def _limit(v: Mapping[str, float]) -> tuple[str, str]:
         )
     if v["blocks"] < 0.6 * v["sms"] and busiest < _BUSY:
         return "small_grid", (
-            f"Its grid of {v['blocks']:.0f} blocks leaves most or many of the {v['sms']:.0f} SMs "
+            f"Its grid of {v['blocks']:.0f} blocks leaves {v['sms'] - v['blocks']:.0f} SMs "
             "idle: split the work into more blocks."
         )
     if v["local_traffic_percent"] >= 30 and v["tensor"] < _BUSY:

@@ -41,10 +41,10 @@ def _watch(subject: Subject, program: Program) -> None:
     wrapper = program.wrapper([*arguments, "--kernel-name", f"regex:^({'|'.join(names)})$"])
     with tools.started(subject, wrapper) as worker, tools.loaded(subject, worker, "lines") as model:
         arm = model.stage(subject.inputs)
-        worker.ask(m.Probe(arm=arm), m.Probed)  # The first call may compile or tune.
+        worker.ask(m.Probe(arm=arm, tune=True), m.Probed)
         # The counters are the whole card's, and the tool holds them until it ends.
         with subject.problem.card.alone(), worker:
-            tools.probe(subject, worker, m.Probe(arm=arm, profiled=True))
+            tools.probe(subject, worker, m.Probe(arm=arm, tune=True, profiled=True))
             tools.finish(worker)
 
 
