@@ -11,12 +11,14 @@ import importlib
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from kbench.client import evaluate
+    from kbench.frontends.capture.applied import apply
+    from kbench.frontends.capture.session import capture
     from kbench.schema.problem import Problem
     from kbench.schema.request import Options, Request
     from kbench.schema.verdict import Verdict
 
 __version__ = "0.1.0"
-__all__ = ["Options", "Problem", "Request", "Verdict", "evaluate"]
+__all__ = ["Options", "Problem", "Request", "Verdict", "apply", "capture", "evaluate"]
 
 # Loaded on first use: every sandboxed compiler call imports this package, and needs none of them.
 _HOMES = {
@@ -24,6 +26,8 @@ _HOMES = {
     "Problem": "schema.problem",
     "Request": "schema.request",
     "Verdict": "schema.verdict",
+    "apply": "frontends.capture.applied",
+    "capture": "frontends.capture.session",
     "evaluate": "client",
 }
 

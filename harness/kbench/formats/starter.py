@@ -34,7 +34,7 @@ class Product(torch.autograd.Function):
         grad = grad.contiguous()  # It can come with any strides.
         return grad * y, grad * x  # Launch the backward kernel: one gradient for each argument.
 '''
-_PROBLEM_ONLY = ("get_inputs", "get_init_inputs")
+_PROBLEM_ONLY = ("get_inputs", "get_init_inputs", "get_weights")
 
 
 def solution_for(problem: Problem, *, named: bool = False, backward: bool = False) -> str:

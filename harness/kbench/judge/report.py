@@ -40,7 +40,7 @@ def verdict(job: Job, found: Results) -> Verdict:
     printed += "".join(found.tool_logs)
     status = found.failure.status if found.failure else _SUCCESS[options.mode]
     timings = [] if found.failure else [figures.timing for figures in found.figures]
-    combined = stats.combine([(t.speedup, *t.interval) for t in timings]) if timings else None
+    combined = stats.overall_speedup(timings) if timings else None
     feedback = _feedback(job, found, builds, status)
     unranked = _unranked_reason(job, found, status, feedback)
     stage = job.stages.reached

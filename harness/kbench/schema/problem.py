@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from kbench.errors import ProblemError, UsageError
 from kbench.schema import text
@@ -59,6 +59,8 @@ class Shape(_Strict):
     """Keyword arguments of `get_init_inputs`."""
     tolerance: Tolerance | None = optional(None)
     """In place of the problem's."""
+    calls: PositiveInt | None = optional(None)
+    """How often it occurs in use. The speedup is then that of all those calls together."""
 
     def arguments(self, device: str) -> dict[str, Any]:
         return self.args | self.cpu if device == "cpu" else self.args

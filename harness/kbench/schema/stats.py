@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from kbench.schema.verdict import Times
+from kbench.schema.verdict import Times, Timing
 
 _Z = 1.96  # 95%.
 _STUDENT = {2: 12.71, 3: 4.30, 4: 3.18, 5: 2.78}  # The same, by the number of samples.
@@ -74,6 +74,32 @@ def combine(speedups: Sequence[tuple[float, float, float]]) -> tuple[float, floa
     down = math.hypot(*(math.log(value / low) for value, low, _ in speedups)) / len(speedups)
     up = math.hypot(*(math.log(high / value) for value, _, high in speedups)) / len(speedups)
     return mean, mean * math.exp(-down), mean * math.exp(up)
+
+
+def over_shapes(
+    timings: Sequence[Timing], times: Sequence[tuple[float, float, float]]
+) -> tuple[float, float, float]:
+    """One time for all shapes: that of the mean call if they have `calls`, else `combine`."""
+    if not any(timing.calls for timing in timings):
+        return combine(times)
+    return _weighted(times, [timing.calls or 1 for timing in timings])
+
+
+def overall_speedup(timings: Sequence[Timing]) -> tuple[float, float, float]:
+    speedups = [(timing.speedup, *timing.interval) for timing in timings]
+    if not any(timing.calls for timing in timings):
+        return combine(speedups)
+    return _weighted(speedups, [(t.calls or 1) * t.solution.median_us for t in timings])
+
+
+def _weighted(
+    values: Sequence[tuple[float, float, float]], weights: Sequence[float]
+) -> tuple[float, float, float]:
+    pairs = [(weight / sum(weights), value) for weight, value in zip(weights, values, strict=True)]
+    mean = sum(share * value for share, (value, _, _) in pairs)
+    down = math.hypot(*(share * (value - low) for share, (value, low, _) in pairs))
+    up = math.hypot(*(share * (high - value) for share, (value, _, high) in pairs))
+    return mean, mean - down, mean + up
 
 
 def narrow_enough(

@@ -147,6 +147,8 @@ class Timing(Record):
     checked_calls: int
     events_us: float = 0
     """What the stopwatch's two events read with nothing between them. Its times include this."""
+    calls: int | None = None
+    """How often the shape occurs in use, if the problem says so."""
     floor_us: float | None = None
     """Bytes over the measured bandwidth, or operations over the peak rate if that is longer."""
     baselines_us: dict[str, float] = {}
@@ -246,7 +248,8 @@ class Verdict(Record):
     schema_version: Literal[1] = 1
     status: Status
     speedup: float | None = None
-    """Reference time over solution time; the geometric mean over the timed shapes."""
+    """Reference time over solution time; the geometric mean over the timed shapes, or the ratio of
+    the total times where they have `calls`."""
     interval: tuple[float, float] | None = None
     """95% confidence interval of `speedup`."""
     ranked: bool = False

@@ -37,7 +37,8 @@ class ReferenceHost(ModelHost):
     def describe(self, command: m.Describe) -> m.Described:
         self._draft = self._new_draft(command.init)
         model, tensors = self._draft.model, self._draft.tensors()
-        weights = list(_offered(tensors))
+        given = self._given_weights(command.init, tensors)
+        weights = list(_offered(tensors, given))
         if command.perturb_seed is not None:
             setup.seed(command.perturb_seed)
             _perturb(weights, self._init_arguments)
@@ -57,10 +58,25 @@ class ReferenceHost(ModelHost):
             has_checker=callable(getattr(self._problem, _CHECKER, None)),
         )
 
+    def _given_weights(
+        self, init: dict[str, Any], tensors: dict[str, torch.Tensor]
+    ) -> dict[str, torch.Tensor]:
+        """What the problem's `get_weights` puts in place of the constructor's values."""
+        if not callable(getattr(self._problem, "get_weights", None)):
+            return {}
+        with whose(user=True):
+            given = dict(self._problem.get_weights(**init))
+            for name, value in given.items():
+                if name not in tensors or tensors[name].shape != value.shape:
+                    shape = list(value.shape)
+                    raise ValueError(f"get_weights gives {name} {shape}, which Model does not have")
+            return {name: value.to(tensors[name].dtype) for name, value in given.items()}
+
     def construct(self, command: m.Construct) -> m.Constructed:
         self._drawn = []
         reply = super().construct(command)
-        self._stock = {info.name: info.stock[0] for info in command.weights if info.perturbed}
+        flat = [info for info in command.weights if len(set(info.stock)) == 1]
+        self._stock = {info.name: info.stock[0] for info in flat if info.perturbed}
         tensors = named_tensors(self._model)
         self._statistics = {n: x.clone() for n, x in tensors.items() if n.endswith(_STATISTICS)}
         return reply
@@ -194,12 +210,14 @@ class ReferenceHost(ModelHost):
         return leaves
 
 
-def _offered(tensors: dict[str, torch.Tensor]) -> Iterator[Weight]:
+def _offered(tensors: dict[str, torch.Tensor], given: dict[str, torch.Tensor]) -> Iterator[Weight]:
     """Parameters, and the buffers that hold data. A mask is for a solution to make its way."""
     for name, tensor in tensors.items():
         values = sample(tensor)
         noisy = len(set(values)) > max(len(values) // 2, 2) and all(map(math.isfinite, values))
-        if isinstance(tensor, nn.Parameter) or noisy or name.endswith(_STATISTICS):
+        if name in given:
+            yield Weight(name, given[name], values, perturbed=True)
+        elif isinstance(tensor, nn.Parameter) or noisy or name.endswith(_STATISTICS):
             yield Weight(name, tensor.detach(), values, perturbed=False)
 
 
@@ -207,8 +225,8 @@ def _perturb(weights: list[Weight], arguments: list[Any]) -> None:
     """Constant weights hide a kernel that ignores or misplaces them, so make them random."""
     given = [value for value in tree_leaves(arguments) if isinstance(value, float)]
     for weight in weights:
-        value, first = weight.value, weight.stock[0]
-        if len(set(weight.stock)) > 1 or not (value == first).all():
+        value, (first, *others) = weight.value, sample(weight.value)
+        if set(others) - {first} or not (value == first).all():
             continue
         # A solution may well keep a constructor's argument as a plain number.
         from_argument = any(math.isclose(first, number, rel_tol=1e-6) for number in given)

@@ -1,7 +1,5 @@
 """From a verdict to its entry, and to the contest that the entry belongs to."""
 
-import statistics
-
 from pydantic import ValidationError
 
 from kbench.errors import UsageError
@@ -65,6 +63,10 @@ def entry_of(verdict: Verdict) -> Entry:
 
 def _time(verdict: Verdict) -> tuple[float, tuple[float, float], float | None]:
     offset = stats.CARD_OFFSET_US if verdict.machine.device == "cuda" else 0
-    time, low, high = stats.combine([stats.time(t.solution, offset) for t in verdict.timings])
+    times = [stats.time(timing.solution, offset) for timing in verdict.timings]
+    time, low, high = stats.over_shapes(verdict.timings, times)
     floors = [timing.floor_us or 0 for timing in verdict.timings]
-    return time, (low, high), time / statistics.geometric_mean(floors) if all(floors) else None
+    if not all(floors):
+        return time, (low, high), None
+    floor, _, _ = stats.over_shapes(verdict.timings, [(us, us, us) for us in floors])
+    return time, (low, high), time / floor

@@ -100,7 +100,7 @@ class Calibration:
         }
 
 
-def own_errors(expected: Tensor, truth: Tensor, device: Device) -> Errors:
+def own_errors(expected: Tensor, truth: Tensor, device: Device | None) -> Errors:
     """The reference's errors, without the rare elements that fell on the other side of a step."""
     if compare.is_exact(expected):
         return Errors(expected.numel())
@@ -110,7 +110,8 @@ def own_errors(expected: Tensor, truth: Tensor, device: Device) -> Errors:
         compare.measure(truth, expected, _GROSS, device, mark=gross)
         errors = compare.measure(truth, expected, _GROSS, device, excused=gross)
     if errors.l2 > MEANINGLESS:
-        true_size, size = (compare.survey(y, device.name)[0] for y in (truth, expected))
+        where = device.name if device else None
+        true_size, size = (compare.survey(y, where)[0] for y in (truth, expected))
         return NOISE if true_size < size / 2 else errors
     return errors
 

@@ -78,6 +78,7 @@ def conclude(
         checked_calls=m.calls,
         events_us=clock.events_us,
         floor_us=clock.roofline_us(moved, m.shape.flops or m.baseline.flops),
+        calls=m.shape.calls,
         baselines_us=medians,
         reference_peak_bytes=peaks[0],
         solution_peak_bytes=peaks[1],

@@ -1,0 +1,283 @@
+"""Write the problem folder for one class, and see that it computes what the module does."""
+
+import contextlib
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import tomlkit
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from kbench.errors import MachineError
+from kbench.frontends.capture import Unfit, calls, inputs, instances, kv_cache, loading, manifest
+from kbench.frontends.capture.code import Definitions, indented, literal
+from kbench.frontends.capture.constructors import Classes, joined
+from kbench.frontends.capture.recorder import Seen, Usage
+from kbench.frontends.capture.structure import CONSTANTS_FILE
+from kbench.judge.correctness import compare, limits
+from kbench.protocol.layout import strided_copy
+from kbench.schema.problem import Problem, Shape, Spec
+from kbench.worker.state import State
+from kbench.worker.weights import named_tensors
+
+MAX_TIMED = 8  # The other shapes are only checked.
+_WEIGHTS_FILE = "weights.safetensors"
+_DOCSTRING = '''"""{summary}
+
+Its weights come from {weights}, by their names.
+"""'''
+_CONSTRUCTION = '''def get_init_inputs(variant={first}):
+    """A variant is named after one of the model's instances that it stands for."""
+    variants = {{
+{variants}
+    }}
+    return list(variants[variant].values())
+
+
+def get_weights(variant={first}):
+    from pathlib import Path
+
+    from safetensors import safe_open
+
+    with safe_open(Path(__file__).with_name("{weights}"), "pt") as file:
+        names = [name for name in file.keys() if name.startswith(f"{{variant}}/")]
+        return {{name.removeprefix(f"{{variant}}/"): file.get_tensor(name) for name in names}}'''
+
+
+def write(model: nn.Module, cls: type, usage: Usage, folder: Path) -> None:
+    """It appears whole or not at all, in the place of an earlier one. Raises `Unfit`."""
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".capture-", dir=folder.parent) as scratch:
+            (draft := Path(scratch, folder.name)).mkdir()
+            Writer(model, cls, usage, draft).write()
+            if folder.exists():
+                shutil.copytree(folder, draft, copy_function=_keep_others, dirs_exist_ok=True)
+                folder.rename(Path(scratch, ".earlier"))
+            draft.rename(folder)
+    except OSError as error:
+        raise MachineError(f"Cannot write {folder}: {error.strerror or error}.") from None
+    manifest.remember(Problem.from_path(folder).sha256, folder)
+
+
+def _keep_others(source: str, target: str) -> None:
+    if not Path(target).exists():
+        shutil.copy2(source, target)
+
+
+class Writer:
+    def __init__(self, model: nn.Module, cls: type, usage: Usage, folder: Path) -> None:
+        self._cls, self._usage, self._folder = cls, usage, folder
+        self._summary = f"{cls.__name__}, captured from a {type(model).__name__}."
+
+        def spent(key: Any) -> float:
+            return usage.seen[key].calls * usage.timer(key).typical
+
+        ordered = [usage.seen[key] for key in sorted(usage.seen, key=spent, reverse=True)]
+        if not (ordered := [seen for seen in ordered if seen.output is not None]):
+            raise Unfit(usage.reason or "it returns nothing")
+        paths = {module: path for path, module in model.named_modules()}
+        self._variants: dict[str, tuple[str, Seen]] = {}  # By fingerprint.
+        for seen in ordered:
+            if seen.structure.fingerprint not in self._variants:
+                stem = re.sub(r"[^\w.-]", "_", paths.get(seen.module) or "model")
+                name = _unique(stem, [name for name, _ in self._variants.values()])
+                self._variants[seen.structure.fingerprint] = (name, seen)
+        self._shapes: dict[str, Seen] = {}
+        for seen in ordered:
+            first = next(calls.tensors(seen.arguments), torch.empty(()))
+            name = "x".join(map(str, first.shape)) or "scalar"
+            name = f"{self._variant(seen)} {name}" if len(self._variants) > 1 else name
+            self._shapes[_unique(name, self._shapes)] = seen
+
+    def write(self) -> None:
+        folder, source = self._folder, self._source()
+        (folder / "model.py").write_text(source, encoding="utf-8")
+        constants = {k: x for s in self._shapes.values() for k, x in s.structure.constants.items()}
+        self._save(inputs.FILE, self._inputs.tensors)
+        if constants:
+            self._save(CONSTANTS_FILE, constants)
+        self._weights: dict[str, Tensor] = {}
+        spec = self._spec().model_dump(exclude_defaults=True)
+        for shape in (*spec.get("timed", ()), *spec.get("check", ())):
+            for key in shape.keys() & {"args", "init"}:
+                (inline := tomlkit.inline_table()).update(shape[key])
+                shape[key] = inline
+        (folder / "problem.toml").write_text(tomlkit.dumps(spec), encoding="utf-8")
+        (folder / manifest.FILE).write_text(self._manifest().model_dump_json(indent=1), "utf-8")
+        with instances.own_random_state():
+            try:
+                problem = loading.execute(source, folder / "model.py")
+                for shape, seen in self._shapes.items():
+                    self._verify(problem, shape, seen)
+            except Unfit:
+                raise
+            except Exception as error:
+                cause = f"{type(error).__name__}: {error}".split("\n")[0][:200]
+                raise Unfit(f"it does not run apart from its model ({cause})") from error
+        weights = {
+            k: x.detach().to("cpu", copy=True).contiguous() for k, x in self._weights.items()
+        }
+        self._save(_WEIGHTS_FILE, weights)
+
+    def _save(self, name: str, tensors: dict[str, Tensor]) -> None:
+        try:
+            save_file(tensors, self._folder / name)
+        except SafetensorError as error:
+            raise OSError(str(error)) from None
+        (self._folder / name).chmod(0o644)  # The sandbox may be another user.
+
+    def _variant(self, seen: Seen) -> str:
+        return self._variants[seen.structure.fingerprint][0]
+
+    def _source(self) -> str:
+        structures = [seen.structure for _, seen in self._variants.values()]
+        classes = Classes(structures, self._usage.cache)
+        top = Definitions({"torch": "import torch", "nn": "from torch import nn"})
+        for structure in structures:
+            top.merge(structure.definitions)
+        rows = {n: getattr(s.module, "num_embeddings", 0) for n, s in self._shapes.items()}
+        example = _module(next(iter(self._shapes.values())))
+        self._inputs = inputs.Inputs(calls.positional_names(example), rows)
+        for name, seen in self._shapes.items():
+            self._inputs.add(name, seen.arguments, seen.statistics)
+        variants = []
+        for name, seen in self._variants.values():
+            given = [f"{key}={text}" for key, text in classes.call(seen.structure.root)[1].items()]
+            variants.append(f"{literal(name)}: {joined('dict(', given, ')') if given else '{}'},")
+        imports = [line for name, line in top.imports.items() if name not in classes.sources]
+        head = _DOCSTRING.format(summary=self._summary, weights=_WEIGHTS_FILE)
+        parts = [
+            "\n".join([head, "", *sorted(imports, key=lambda line: (line[0] == "f", line))]),
+            *(source for name, source in top.sources.items() if name not in classes.sources),
+            *[kv_cache.STAND_IN] * bool(self._usage.cache),
+            *classes.sources.values(),
+            self._inputs.source(),
+            _CONSTRUCTION.format(
+                first=literal(next(iter(self._variants.values()))[0]),
+                variants=indented("\n".join(variants), 2),
+                weights=_WEIGHTS_FILE,
+            ),
+        ]
+        return "\n\n\n".join(parts) + "\n"
+
+    def _spec(self) -> Spec:
+        shapes = [
+            Shape(name=name, args={"shape": name}, init={"variant": self._variant(seen)})
+            for name, seen in self._shapes.items()
+        ]
+        timed = [s.model_copy(update={"calls": self._shapes[s.name].calls}) for s in shapes]
+        recorded = [
+            Shape(name=f"{s.name} recorded", args=s.args | {"recorded": True}, init=s.init)
+            for s in shapes
+        ]
+        return Spec(
+            schema_version=1,
+            summary=self._summary,
+            backward=self._usage.backward,
+            timed=timed[:MAX_TIMED],
+            check=sorted(shapes[MAX_TIMED:] + recorded, key=lambda shape: shape.init["variant"]),
+        )
+
+    def _manifest(self) -> manifest.Manifest:
+        return manifest.Manifest(
+            module=self._cls.__name__,
+            variants={fingerprint: name for fingerprint, (name, _) in self._variants.items()},
+            cache=self._usage.cache,
+            calls=[
+                manifest.Call(
+                    variant=self._variant(seen),
+                    signature=seen.signature,
+                    output=seen.output,
+                    cases=[name, f"{name} recorded"],
+                )
+                for name, seen in self._shapes.items()
+            ],
+        )
+
+    def _verify(self, problem: ModuleType, shape: str, seen: Seen) -> None:
+        module, variant, cache = _module(seen), self._variant(seen), self._usage.cache
+        device = next((x.device for x in module.parameters()), seen.device or torch.device("cpu"))
+        with instances.Uninitialised():
+            copy = problem.Model(*problem.get_init_inputs(variant))
+        own = named_tensors(module)
+        for name, weight in named_tensors(copy).items():
+            weight.data = own[name].detach().to(device, copy=True)
+            self._weights.setdefault(f"{variant}/{name}", own[name])
+        copy.to(device)
+
+        def call(target: Any, *, recorded: bool = True, tracked: bool = False) -> list[Tensor]:
+            def placed(x: Tensor) -> Tensor:
+                return strided_copy(x, str(device)).requires_grad_(
+                    tracked and x.is_floating_point()
+                )
+
+            given = tree_map_only(Tensor, placed, problem.get_inputs(shape, recorded))
+            if not isinstance(given, dict):
+                return list(calls.tensors(target(*given)))
+            if target is not copy and given.get(cache) is not None:
+                given[cache] = layer = problem.LayerCache(*given[cache])
+                return list(calls.tensors((target(**given), layer.keys, layer.values)))
+            return list(calls.tensors(target(**given)))
+
+        with torch.no_grad():
+            state, versions = State(copy), [x._version for x in copy.buffers()]
+            actual, again = call(copy), call(copy)
+            if state.has_changed() or versions != [x._version for x in copy.buffers()]:
+                raise Unfit("it changes its own state, as batch norm does until model.eval()")
+            if not _alike(actual, again):
+                raise Unfit("it is random, as dropout is until model.eval()")
+            with _in_modes(seen.training):
+                expected = call(module.forward)
+            if not _alike(actual, expected):
+                raise Unfit("its copied source gives other outputs, perhaps because of a hook")
+            drawn = call(copy, recorded=False)
+            if _not_finite(drawn) > _not_finite(expected):
+                raise Unfit("it gives NaN or infinity for new inputs with the same statistics")
+        if self._usage.backward:
+            with torch.enable_grad():
+                call(copy, tracked=True)
+
+
+def _module(seen: Seen) -> nn.Module:
+    assert seen.module is not None
+    return seen.module
+
+
+def _unique(stem: str, taken: Any) -> str:
+    name, number = stem, 1
+    while name in taken:
+        name = f"{stem}-{(number := number + 1)}"
+    return name
+
+
+@contextlib.contextmanager
+def _in_modes(modes: dict[nn.Module, bool]) -> Iterator[None]:
+    now = {module: module.training for module in modes}
+    try:
+        for module, training in modes.items():
+            module.training = training
+        yield
+    finally:
+        for module, training in now.items():
+            module.training = training
+
+
+def _alike(actual: list[Tensor], expected: list[Tensor]) -> bool:
+    return len(actual) == len(expected) and all(
+        (a.shape, a.dtype) == (e.shape, e.dtype)
+        and compare.measure(a, e, limit := limits.base_tolerance(e, [])).within(limit)
+        for a, e in zip(actual, expected, strict=True)
+    )
+
+
+def _not_finite(outputs: list[Tensor]) -> int:
+    return sum(compare.survey(y)[1] for y in outputs)
