@@ -45,6 +45,9 @@ class Definitions:
         """`home` is the module of the code that uses the name."""
         if name in self.imports or name in self.sources:
             return
+        if isinstance(value, nn.Module):  # The package `kernels` wraps functions in modules.
+            inside = inspect.getclosurevars(value.forward).nonlocals.values()
+            value = next((x for x in inside if getattr(x, "__name__", "") == name), value)
         if isinstance(value, ModuleType):
             if not _is_installed(value.__name__):
                 raise Unfit(f"it uses the module {value.__name__}, which is not installed")
@@ -220,7 +223,8 @@ def _is_installed(module: str) -> bool:
 def _importable(name: str, value: Any, home: str) -> tuple[str, str] | None:
     """A module and a name in it. Functions that stand beside their caller are copied instead."""
     module, own_name = getattr(value, "__module__", None) or "", getattr(value, "__name__", name)
-    if inspect.isfunction(value) and module == home and not module.startswith("torch."):
+    inner = inspect.unwrap(value) if callable(value) else None
+    if inspect.isfunction(inner) and inner.__module__ == home and not home.startswith("torch."):
         return None
     for place in (("torch", own_name), ("torch.nn.functional", own_name), (module, own_name)):
         if _is_installed(place[0]) and getattr(sys.modules.get(place[0]), own_name, None) is value:

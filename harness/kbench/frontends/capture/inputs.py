@@ -32,7 +32,7 @@ _SOURCE = '''def get_inputs(shape={first}, recorded=False):
 _HELPERS = {
     "normal": """def normal(name, size, dtype, mean, std):
     return kept(name, size, dtype) if recorded else (torch.randn(size) * std + mean).to(dtype)""",
-    "resampled": """def resampled(name, size, dtype):  # Drawn from its own values, which have one sign.
+    "resampled": """def resampled(name, size, dtype):  # Its values have one sign, which may matter.
     x = kept(name, size, dtype)
     return x if recorded else x.flatten()[torch.randint(x.numel(), size)]""",
     "shuffled": """def shuffled(name, size, dtype):  # Indices stay valid in another order.

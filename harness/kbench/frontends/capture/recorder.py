@@ -171,7 +171,8 @@ class Recorder:
             raise Unfit("it is given tensors on several devices")
         if isinstance(arguments, dict):
             signature = calls.spell(calls.key(arguments.values()), list(arguments))
-            arguments = dict(sorted(arguments.items(), key=_tensors_first))
+            order = [name for name in self._names[type(module)] if name in arguments]
+            arguments = {name: arguments[name] for name in (*order, *sorted(arguments))}
             tensors = list(calls.tensors(arguments))
         else:
             signature = calls.spell(calls.key(arguments))
@@ -234,10 +235,6 @@ class Recorder:
 
         node.register_prehook(before)
         node.register_hook(after)
-
-
-def _tensors_first(argument: tuple[str, Any]) -> tuple[bool, str]:
-    return next(calls.tensors(argument[1]), None) is None, argument[0]
 
 
 def _make_room(usage: Usage, key: Hashable) -> bool:

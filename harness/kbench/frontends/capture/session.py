@@ -18,6 +18,7 @@ from kbench.frontends.capture.structure import unwrapped
 from kbench.frontends.cli import view
 
 LEAST_SHARE = 0.01
+_ALWAYS = 3  # So many classes with the most time of their own matter, whatever their share.
 _MAX_LEVELS = 3  # A decoder layer, its MLP, and a linear layer in that.
 
 
@@ -69,7 +70,7 @@ def capture(
     quiet: bool = False,
 ) -> Iterator[Captured]:
     """Call the model inside the block. A problem is then written to `folder/CLASS` for each of
-    `classes`, or for each class that takes at least 1% of the time.
+    `classes`, or for the first three classes and each other that takes 1% of the time.
 
     Gradients are judged too if a backward pass runs inside the block.
     """
@@ -97,10 +98,10 @@ def capture(
         row = Row(name, usage.calls, own[cls] / whole, total[cls] / whole)
         captured.rows.append(row)
         if not wanted(cls):
-            row.note = "" if asked else "it holds whole layers: ask for it by name"
+            row.note = "" if asked else "it holds whole layers, so only if asked for"
         elif not usage.calls:
             row.note = "it was not called"
-        elif not asked and row.total_share < LEAST_SHARE:
+        elif not asked and row.total_share < LEAST_SHARE and len(captured.rows) > _ALWAYS:
             row.note = f"it takes less than {LEAST_SHARE:.0%}"
         elif (folder / name).exists() and not (folder / name / manifest.FILE).exists():
             row.note = f"{folder / name} exists, and is not a captured problem"

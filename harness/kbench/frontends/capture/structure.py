@@ -125,23 +125,31 @@ class Structure:
         if isinstance(value, Tensor):
             return self._tensor(name, value)
         if inspect.ismethod(value) and value.__self__ is owner:
-            return Node(f"self.{value.__name__}")
+            return Node(f"self.{value.__func__.__name__}")
         if isinstance(value, functools.partial):
             self.definitions.define("functools", functools, "")
             given = [("", part) for part in (value.func, *value.args)]
             given += [(f"{key}=", part) for key, part in value.keywords.items()]
             parts = (Part(name, self._value(name, x, owner, words), at) for at, x in given)
             return Node("functools.partial(", tuple(parts), ")")
-        if inspect.isroutine(value) and value.__name__.isidentifier():
+        if (called := getattr(value, "__name__", "")).isidentifier() and callable(value):
             for prefix, home in (("nn.functional", nn.functional), ("torch", torch)):
-                if getattr(home, value.__name__, None) is value:
-                    return Node(f"{prefix}.{value.__name__}")
-            self.definitions.define(value.__name__, value, type(owner).__module__)
-            return Node(value.__name__)
+                if getattr(home, called, None) is value:
+                    return Node(f"{prefix}.{called}")
+            self.definitions.define(called, value, type(owner).__module__)
+            return Node(called)
         if hasattr(value, "__dict__") and not callable(value):  # A configuration.
             self.definitions.imports["SimpleNamespace"] = "from types import SimpleNamespace"
-            return Node("SimpleNamespace(", tuple(_settings(value, words)), ")")
+            return Node("SimpleNamespace(", tuple(_settings(value, self._read(name, words))), ")")
         raise Unfit(f"it holds a {type(value).__name__} as `{name}`, which has no source")
+
+    def _read(self, config: str, words: Iterable[str]) -> Iterable[str]:
+        """The settings that the code reads. Any word may be one if it gets another name."""
+        methods = [source for _, code in self.codes for source in code.methods.values()]
+        text = "\n".join(map(_without_comments, [*methods, *self.definitions.sources.values()]))
+        if re.search(rf"\.{config}\b(?!\.|, ')", text):
+            return words
+        return set(re.findall(rf"\b{config}(?:\.|, ')(\w+)", text))
 
     def _tensor(self, name: str, x: Tensor) -> Node:
         if type(x) not in (Tensor, nn.Parameter) or x.layout != torch.strided or x.is_meta:
@@ -191,7 +199,6 @@ def _assignment(name: str, node: Node) -> Part:
 
 
 def _settings(config: Any, words: Iterable[str]) -> Iterator[Part]:
-    """Those that the code names."""
     known = {*dir(config), *getattr(config, "attribute_map", ())}
     for name in sorted(word for word in words if word in known and word.isidentifier()):
         if not name.startswith("__") and (text := literal(getattr(config, name))) is not None:
