@@ -118,7 +118,8 @@ def test_a_tool_that_hangs_or_dies_is_not_run():
     assert "initcheck, because under the tool, its process ended" in words(verdict)
 
 
-def test_counters_and_the_report_reach_the_run_folder_and_a_model(tmp_path):
+def test_counters_reach_the_run_folder_and_a_model_even_if_the_sanitizer_is_broken(mocks, tmp_path):
+    (mocks / "compute-sanitizer").write_text("#!/bin/sh\necho ========= Device not supported\n")
     values = {"ns": "80,000", "dram": 90, "memory": 90, "compute": 20, "blocks": 4096, "sms": 132}
     head = ",".join(f'"{name}"' for name in ("Kernel Name", *map(METRICS.get, values)))
     table = f"{head}\n" + ",".join(f'"{cell}"' for cell in ("_Z4reluPf", *values.values())) + "\n"
@@ -129,7 +130,10 @@ def test_counters_and_the_report_reach_the_run_folder_and_a_model(tmp_path):
         return x.relu()
         """,
         ncu=True,
+        sanitize=True,
     )
+    (mocks / "compute-sanitizer").write_text(MOCK)
+    assert verdict.ok and "because the tool says: Device not supported" in words(verdict)
     assert [(k.name, k.limit) for k in verdict.counters] == [("relu", "bandwidth")]
     folder = store.save(verdict, "", tmp_path)
     assert (folder / store.NCU_REPORT).read_bytes() == b"NVR\0\xff"

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -48,17 +48,23 @@ def run(job: Job, found: Results) -> None:
     if obstacle := _obstacle(job, found, has_kernels=has_kernels):
         found.tools += [ToolRun(tool=tool, result="not_run", note=obstacle) for tool in wanted]
         return
-    try:
-        subject = _subject(job, found, list(built), sorted(names))
-        if due:
-            with job.stages.meanwhile("sanitize"):
-                _sanitize(subject, found, due)
-        if job.options.ncu:
-            with job.stages.meanwhile("ncu"):
-                _count(subject, found)
-    except Exception as fault:
-        done = {run.tool for run in found.tools}
-        _record(job, found, [_not_run(tool, fault) for tool in wanted if tool not in done])
+    subject = functools.cache(lambda: _subject(job, found, list(built), sorted(names)))
+    if due:
+        with _attempt(job, found, "sanitize", due):
+            _sanitize(subject(), found, due)
+    if job.options.ncu:
+        with _attempt(job, found, "ncu", ["ncu"]):
+            _count(subject(), found)
+
+
+@contextlib.contextmanager
+def _attempt(job: Job, found: Results, activity: str, wanted: list[Tool]) -> Iterator[None]:
+    """Whatever goes wrong in here, the verdict stands."""
+    with job.stages.meanwhile(activity):
+        try:
+            yield
+        except Exception as fault:
+            _record(job, found, [_not_run(tool, fault) for tool in wanted])
 
 
 def _jit_kernels(found: Results) -> list[CompiledKernel]:
@@ -131,7 +137,7 @@ def _subject(job: Job, found: Results, cuda: list[str], jit: list[str]) -> Subje
 def _sanitize(subject: Subject, found: Results, due: list[Tool]) -> None:
     idle = {tool: why for tool in due if (why := sanitizer.why_idle(tool, subject))}
     busy = [tool for tool in due if tool not in idle]
-    tools.Program("compute-sanitizer", subject)  # If it is missing, nothing is built for it.
+    tools.find("compute-sanitizer", subject.job)  # If it is missing, nothing is built for it.
     subject.builder.start_variants(sorted(set(map(sanitizer.variant, busy))))
     outcomes = _side_by_side(
         subject, {t: functools.partial(sanitizer.run, t, subject) for t in busy}
@@ -148,7 +154,7 @@ def _count(subject: Subject, found: Results) -> None:
     if found.failure:
         found.tools.append(ToolRun(tool="ncu", result="not_run", note="the solution is not right"))
         return
-    tools.Program("ncu", subject)
+    tools.find("ncu", subject.job)
     subject.builder.start_variants(["lines"])
     _record(subject.job, found, _side_by_side(subject, {"ncu": count}))
 

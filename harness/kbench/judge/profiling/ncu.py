@@ -15,18 +15,18 @@ _ARGUMENTS = (
     "--csv --page raw --print-units base --print-kernel-base mangled --kernel-name-base mangled "
     f"--launch-count {MAX_LAUNCHES} --metrics {','.join(bottleneck.METRICS.values())}"
 )
-_COMPLAINT = re.compile(r"^==ERROR== (.{0,300})", re.M)
+_COMPLAINT = re.compile(r"^==ERROR== (?!The application returned)(.{0,300})", re.M)
 
 
 def run(subject: Subject) -> tuple[list[KernelCounters], bytes]:
     """The counters, and the report unless that is too large. Raises `NotRun`."""
-    with Program("ncu", subject) as program:
+    with Program("ncu", subject.job) as program:
         fault = None
         try:
             _watch(subject, program)
         except Exception as error:
             fault = error
-        log, report = program.log(), program.read("profile.ncu-rep")
+        log, report = program.log(fault), program.read("profile.ncu-rep")
     trouble = tools.reason(fault, _complaint(log))
     if not (counters := bottleneck.read(log)):
         subject.keep_log("ncu", log)

@@ -45,13 +45,13 @@ def _not_triton(subject: Subject) -> list[str]:
 
 
 def run(tool: Tool, subject: Subject) -> tuple[ToolRun, list[Feedback]]:
-    with Program("compute-sanitizer", subject) as program:
+    with Program("compute-sanitizer", subject.job) as program:
         fault = None
         try:
             _watch(tool, subject, program)
         except Exception as error:
             fault = error
-        log = program.log()
+        log = program.log(fault)
     trouble = tools.reason(fault, sanitizer_log.complaint(log))
     found = _findings(tool, subject, log)
     if found or trouble:

@@ -69,17 +69,21 @@ def mangled_starts(names: list[str]) -> list[str]:
     return [f"_Z{len(name)}{name}" for name in names]
 
 
+def find(name: str, job: Job) -> Path:
+    toolkits = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"]
+    folders = [*os.get_exec_path(), *(f"{home}/bin" for home in toolkits if home)]
+    if not (found := shutil.which(name, path=":".join(filter(os.path.isabs, folders)))):
+        raise NotRun(f"{name} is not installed")
+    if "seccomp" in job.guards and "namespaces" not in job.guards:
+        raise NotRun(f"{name} needs a local socket, which only a sandbox with namespaces has")
+    return Path(found)
+
+
 class Program:
     """An installed tool, with a folder for what it writes."""
 
-    def __init__(self, name: str, subject: Subject) -> None:
-        toolkits = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"]
-        folders = [*os.get_exec_path(), *(f"{home}/bin" for home in toolkits if home)]
-        if not (found := shutil.which(name, path=":".join(filter(os.path.isabs, folders)))):
-            raise NotRun(f"{name} is not installed")
-        if "seccomp" in subject.job.guards and "namespaces" not in subject.job.guards:
-            raise NotRun(f"{name} needs a local socket, which only a sandbox with namespaces has")
-        self._path, self._scratch = Path(found), subject.job.supply.scratch
+    def __init__(self, name: str, job: Job) -> None:
+        self._path, self._scratch = find(name, job), job.supply.scratch
 
     def __enter__(self) -> "Program":
         self.folder = Path(tempfile.mkdtemp(dir=self._scratch))
@@ -111,8 +115,10 @@ class Program:
                     return file.read(MAX_FILE_BYTES + 1)
         return b""
 
-    def log(self) -> str:
-        return self.read("log").decode(errors="replace")
+    def log(self, fault: Exception | None) -> str:
+        """A tool that cannot start says why in the worker's own output."""
+        last_words = fault.finished.output[-1000:] if isinstance(fault, Died) else ""
+        return self.read("log").decode(errors="replace") + last_words
 
 
 @contextlib.contextmanager
