@@ -17,6 +17,8 @@ from kbench.schema.verdict import CompiledKernel
 ARENA = 0  # Its number as a window.
 MAX_JIT_KERNELS = 50
 FIRST, LAST, EVENLY = range(3)  # The `number` of a `Vary` that breaks ties.
+MAX_VALUES = 600  # Of a trace.
+Sketch = Annotated[list[Annotated[float, Field(gt=-1e100, lt=1e100)]], Field(max_length=1000)]
 Name = Annotated[str, Field(max_length=500)]
 Size = Annotated[int, Field(ge=0, lt=1 << 60)]
 Microseconds = Annotated[float, Field(allow_inf_nan=False)]
@@ -200,6 +202,33 @@ class Profiled(Message):
     other_packages: bool = False  # It imported native code that may hold or compile kernels.
 
 
+class Trace(Command):
+    """Run the forward pass, and tell what values it goes through. `Traced`."""
+
+    arguments: Arguments
+
+
+class Value(Message):
+    """A tensor on the way from the inputs to the outputs."""
+
+    name: Name
+    elements: Size
+    sketch: Sketch
+    modules: list[Name] = []  # Whose output it is.
+    # Of a solution's:
+    line: int | None = Field(default=None, gt=0, lt=1 << 30)
+    given: Sketch = []  # Its module's first input.
+    # Of the reference's:
+    parents: list[int] = []
+    computes: bool = True  # Else it is a view or a copy.
+    terms: Size = 0  # How many are summed for each element.
+
+
+class Traced(Message):
+    values: list[Value] = Field(max_length=MAX_VALUES)
+    outputs: list[Sketch]
+
+
 # For the solution's worker.
 
 
@@ -301,14 +330,21 @@ class Vary(Command):
     tensors: list[Layout] = []
 
 
-class ListMistakes(Command):
-    """`Mistakes`. `Vary` then makes one by its number."""
+class FindMistakes(Command):
+    """Those that may give an output. `Mistakes`. `Vary` then makes one by its number.
 
-    shapes: list[tuple[int, ...]]
+    With a sketch of the output, it follows a `Trace` of the same arguments, and tries them.
+    """
+
+    arguments: Arguments
+    output: int = 0  # Its position.
+    sketch: Sketch = []
+    within: float = 0  # The distance from the sketch.
+    first_step: int = 0  # Those before it are known to be right.
 
 
 class Mistakes(Message):
-    found: list[tuple[str, str]]  # A finding and a hint.
+    found: list[tuple[int, str, str]]  # A number, a finding and a hint.
 
 
 class CheckOutputs(Command):

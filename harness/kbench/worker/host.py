@@ -12,10 +12,12 @@ from kbench.devices.base import Device, Region
 from kbench.protocol import messages as m
 from kbench.protocol.channel import Channel, Message
 from kbench.protocol.layout import Layout
+from kbench.protocol.sketch import sketch
 from kbench.schema.solution import MODEL_CLASS
 from kbench.worker import entry, extensions, guards, jit_cache, outputs, probe, setup
 from kbench.worker.call import Call, Program
 from kbench.worker.errors import BuildFailed, whose
+from kbench.worker.trail import Trail
 from kbench.worker.weights import Draft, Weight
 
 
@@ -176,6 +178,16 @@ class ModelHost:
         assert self._program
         return probe.run(command, self._program, self._view, self._device)
 
+    def trace(self, command: m.Trace) -> m.Traced:
+        assert self._program
+        arguments, trail = command.arguments, Trail()
+        call = Call(self._program, m.Arm(arguments=arguments), arguments, self._view)
+        setup.seed(setup.WEIGHT_SEED)
+        with whose(user=True), trail.on(self._model, call.inputs):
+            call.forward()
+        self._device.synchronize()
+        return traced(trail.values, call.outputs())
+
     def _new_draft(self, init: dict[str, Any]) -> Draft:
         with whose(user=True):
             self._init_arguments = arguments = setup.init_arguments(self._problem, init)
@@ -208,3 +220,8 @@ class ModelHost:
         if answer.failure:
             raise BuildFailed(answer.failure)
         return str(answer.path) if answer.path else None
+
+
+def traced(values: list[m.Value], found: Sequence[tuple[str, object]]) -> m.Traced:
+    sketches = [sketch(y) if isinstance(y, torch.Tensor) else [] for _, y in found]
+    return m.Traced(values=values, outputs=sketches)

@@ -15,8 +15,9 @@ from kbench.worker import mistakes, setup, variants
 from kbench.worker.call import Program, Template
 from kbench.worker.errors import whose
 from kbench.worker.flops import Flops
-from kbench.worker.host import ModelHost
+from kbench.worker.host import ModelHost, traced
 from kbench.worker.inputs import Source
+from kbench.worker.outputs import flatten
 from kbench.worker.state import State
 from kbench.worker.watch import sample
 from kbench.worker.weights import Weight, named_tensors
@@ -28,6 +29,7 @@ _CHECKER = "check_outputs"
 
 class ReferenceHost(ModelHost):
     _drawn: list[torch.Tensor]  # What the judge has been shown, kept until it has taken its copy.
+    _steps: mistakes.OfTheSteps | None = None  # Of the last trace.
 
     def load_problem(self, command: m.LoadProblem) -> None:
         super().load_problem(command)
@@ -116,15 +118,44 @@ class ReferenceHost(ModelHost):
         self._call = self._program = None
         self._program = self._null(command) if command.kind == "null" else self._variant(command)
 
-    def list_mistakes(self, command: m.ListMistakes) -> m.Mistakes:
+    def trace(self, command: m.Trace) -> m.Traced:
+        if not self._is_reference:
+            return super().trace(command)
+        inputs = list(map(self._view, command.arguments.tensors))
+        args, kwargs = Template.load(command.arguments.template).fill(inputs)
+        model, self._steps = self._copy(), mistakes.OfTheSteps(inputs)
+        setup.seed(setup.WEIGHT_SEED)
+        with whose(user=True), self._steps.recording.on(model):
+            result = model(*args, **kwargs)
+        return traced(self._steps.recording.values, list(flatten(result)))
+
+    def find_mistakes(self, command: m.FindMistakes) -> m.Mistakes:
+        template, layouts = Template.load(command.arguments.template), command.arguments.tensors
         with whose(user=True):
             module = setup.execute(self._loaded.mistakes, Path.cwd() / "kbench_mistakes.py")
-        self._mistakes = [
+        self._mistakes = known = [
             *mistakes.of_the_problem(module),
             *mistakes.of_the_model(self._model, self._loaded.source, self._stock),
-            *mistakes.of_the_layout(command.shapes),
         ]
-        return m.Mistakes(found=[(mistake.finding, mistake.hint) for mistake in self._mistakes])
+        always, shared = len(known), self._copy()
+        known += mistakes.of_the_layout(template.names, [layout.shape for layout in layouts])
+
+        def attempt(mistake: mistakes.Mistake) -> Any:
+            args, kwargs = template.fill([self._view(layout).clone() for layout in layouts])
+            setup.seed(setup.WEIGHT_SEED)
+            try:
+                result = mistake.make(self._copy() if mistake.alters else shared)(*args, **kwargs)
+                return torch.as_tensor(list(flatten(result))[command.output][1])
+            except Exception:
+                if not self._device.is_usable():
+                    raise
+                return None
+
+        numbers = list(range(len(known)))
+        if command.sketch:
+            known += self._steps.mistakes(command.first_step) if self._steps else ()
+            numbers = mistakes.search(known, attempt, command.sketch, command.within, always)
+        return m.Mistakes(found=[(n, known[n].finding, known[n].hint) for n in numbers])
 
     def check_outputs(self, command: m.CheckOutputs) -> m.Checked:
         """A checker that raises on a solution's outputs alone refuses them."""

@@ -47,7 +47,7 @@ class Checks:
         calibration = Calibration(problem, last_resort=last_resort)
         self.comparer, self._diagnosis = (
             Comparer(problem, calibration),
-            Diagnosis(problem, calibration),
+            Diagnosis(problem, calibration, solution),
         )
         self._reference, self._rules = problem.reference, problem.setting.rules
         self._draws, self._not_finite = 0, 0

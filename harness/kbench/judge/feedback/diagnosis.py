@@ -9,24 +9,26 @@ from kbench.judge.correctness.calibration import Calibration
 from kbench.judge.correctness.comparison import Output
 from kbench.judge.correctness.plans import Trial
 from kbench.judge.feedback import patterns
+from kbench.judge.feedback.inquiry import Inquiry
 from kbench.judge.feedback.patterns import Evidence, Pattern
 from kbench.judge.prepared import PreparedProblem
 from kbench.judge.workers.calls import Call
-from kbench.judge.workers.reference import forward_only
-from kbench.judge.workers.worker import Raised
+from kbench.judge.workers.model import RemoteModel
 from kbench.protocol.layout import raw
-from kbench.protocol.messages import Vary
 from kbench.schema.feedback import error
 from kbench.schema.verdict import Feedback
 
 _PLAIN_TYPES = ("Tensor", "Parameter")
 _KEPT_BYTES = 64 << 20
-MAX_RERUN_BYTES = 1 << 30  # Beyond this, trying mistakes would keep the author waiting.
+MAX_RERUN_BYTES = 8 << 30  # Beyond this, running both sides again would keep the author waiting.
 _MASK_STORES = "Guard each store with a bounds check or a mask, as well as each load."
 
 
 class Diagnosis:
-    def __init__(self, problem: PreparedProblem, calibration: Calibration) -> None:
+    def __init__(
+        self, problem: PreparedProblem, calibration: Calibration, solution: RemoteModel
+    ) -> None:
+        self._solution = solution
         self._problem, self._calibration, self._device = problem, calibration, problem.card.device
         self._previous: dict[str, torch.Tensor] = {}
 
@@ -44,7 +46,7 @@ class Diagnosis:
             subject = f"The gradient of `{output.name.removesuffix('.grad')}`"
         message = f"{subject} is wrong on {_where(trial)}: {complaint or self.extent(output)}."
         found: list[Pattern] = []
-        with contextlib.suppress(torch.OutOfMemoryError, Raised):  # The verdict stands without.
+        with contextlib.suppress(torch.OutOfMemoryError):  # The verdict stands without.
             by_checker = complaint and trial.inputs.weights.described.has_checker
             if not (by_checker or output.right or brief):
                 evidence = self._gather(trial, output)
@@ -53,9 +55,8 @@ class Diagnosis:
         message = " ".join([message, *(pattern.finding for pattern in found)])
         hint = " ".join(dict.fromkeys(pattern.hint for pattern in found))
         general = "derivative of the reference's" if output.is_gradient else "reference's"
-        return error(
-            "wrong_values", message, hint or f"Compare each step with the {general} forward."
-        )
+        hint = hint or f"Compare each step with the {general} forward."
+        return error("wrong_values", message, hint, next((p.line for p in found if p.line), None))
 
     @staticmethod
     def extent(output: Output) -> str:
@@ -119,27 +120,15 @@ class Diagnosis:
         return Evidence(*sides, lookalikes, self._device)
 
     def _explain(self, trial: Trial, output: Output, evidence: Evidence) -> list[Pattern]:
-        if output.name in trial.expected.outputs:
-            if (kind := trial.actual.leaves[output.name].type) not in _PLAIN_TYPES:
-                hint = (
-                    "Only a tensor's memory counts: do the work in forward, and return a plain one."
-                )
-                return [Pattern(f"It is a tensor subclass, {kind}.", hint)]
-            if cause := self._known_mistake(trial, output, evidence):
-                return [cause]
-        return patterns.find(evidence)
-
-    def _known_mistake(self, trial: Trial, output: Output, evidence: Evidence) -> Pattern | None:
-        """Make common mistakes with the reference, and see which gives the same output."""
+        if output.name not in trial.expected.outputs:
+            return patterns.find(evidence)
+        if (kind := trial.actual.leaves[output.name].type) not in _PLAIN_TYPES:
+            hint = "Only a tensor's memory counts: do the work in forward, and return a plain one."
+            return [Pattern(f"It is a tensor subclass, {kind}.", hint)]
         if trial.inputs.bytes + output.expected.nbytes > MAX_RERUN_BYTES:
-            return None
-        inputs, expected = forward_only(trial.inputs), Call(trial.expected.outputs)
-        for number, words in enumerate(self._problem.reference.mistakes(inputs)):
-            variant = Vary(kind="mistake", number=number)
-            made = self._calibration.run(variant, inputs, expected, trial.earlier) or {}
-            if output.name in made and evidence.matches(output.actual, made[output.name]):
-                return Pattern(*words)
-        return None
+            return patterns.find(evidence)
+        sides = (self._problem, self._calibration, self._solution)
+        return Inquiry(*sides, trial, output, evidence).findings()
 
 
 def _where(trial: Trial) -> str:

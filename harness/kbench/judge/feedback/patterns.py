@@ -10,13 +10,18 @@ from kbench.devices.base import Device
 from kbench.judge.correctness import compare
 from kbench.judge.correctness.compare import Limit, thinned
 
-_TAIL = "Round the grid and loop counts up, and guard the remainder with a bounds check."
+_TAIL = "Round the number of blocks or tiles up, and guard the remainder with a bounds check."
+_SMALL = 0.02  # An error as a whole that rounding could give.
+_LONG_SUM = 1 << 15
+_FEW = 8
+_LOOSE = 3e-3  # Values further apart are not the same, however wrong the output is.
 
 
 @dataclass(frozen=True)
 class Pattern:
     finding: str
     hint: str
+    line: int | None = None
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,20 @@ class Evidence:
     l2: float
     lookalikes: Mapping[str, torch.Tensor]  # Other tensors of the call, by their descriptions.
     device: Device | None = None
+    terms: int = 0  # Of the reference's longest sum.
+
+    @property
+    def on_a_card(self) -> bool:
+        return bool(self.device and self.device.is_accelerator)
+
+    @property
+    def float_type(self) -> torch.dtype:
+        return torch.float64 if compare.is_exact(self.expected) else self.expected.dtype
+
+    @property
+    def tolerance(self) -> float:
+        """Within which two tensors count as the same, beside an error of this size."""
+        return max(self.limit.l2 or 1e-4, min(self.l2 / 50, _LOOSE))
 
     def sampled(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Some finite pairs of values."""
@@ -39,6 +58,15 @@ class Evidence:
         if got.shape != want.shape:
             return False
         return compare.measure(got, want, self.limit, self.device).within(self.limit)
+
+    def explained_by(self, other: torch.Tensor) -> bool:
+        """Whether the output equals `other`. A few numbers could do so by chance."""
+        errors = compare.measure(self.actual, other, self.limit, self.device)
+        if compare.is_exact(other):
+            return not errors.wrong
+        same = not errors.wrong or (errors.l2 <= self.l2 / 50 and not errors.non_finite)
+        margin = 1000 if other.numel() < _FEW else 10 if other.itemsize >= 4 else 3
+        return same and errors.l2 <= min(self.tolerance, self.l2 / margin)
 
 
 def worst(evidence: Evidence) -> str:
@@ -63,9 +91,15 @@ def worst(evidence: Evidence) -> str:
 
 def find(evidence: Evidence) -> list[Pattern]:
     """What the places of the errors say, then what their values say."""
-    finders = (_unwritten, _constant, _lookalike, _swapped_axes, _factor_or_offset, _rounding)
-    values = next(filter(None, (finder(evidence) for finder in finders)), None)
-    return [*_regions(evidence.wrong), *filter(None, [values])]
+    finders = (plain_cause, _swapped_axes, _shifted, _zeros, _repeated, _shuffled)
+    found = (finder(evidence) for finder in (*finders, _factor_or_offset, rounding, _narrow_type))
+    values = next(filter(None, found), None)
+    return [*regions(evidence), *filter(None, [values])]
+
+
+def plain_cause(evidence: Evidence) -> Pattern | None:
+    """One that leaves no doubt."""
+    return _unwritten(evidence) or _constant(evidence) or _lookalike(evidence)
 
 
 def _unwritten(e: Evidence) -> Pattern | None:
@@ -90,13 +124,16 @@ def _unwritten(e: Evidence) -> Pattern | None:
 
 
 def _constant(e: Evidence) -> Pattern | None:
-    got, _ = e.sampled()
-    if len(got) < 2 or got.min() != got.max():
+    got, want = e.sampled()
+    if len(got) < 2 or got.min() != got.max() or want.min() == want.max():
         return None
+    if not bool((e.actual == got[0].to(e.actual.device, e.actual.dtype)).all()):
+        return None
+    runs = "is launched without an error (cudaGetLastError)" if e.on_a_card else "runs"
     return Pattern(
         f"Every element is {got[0].item():.6g}.",
-        "The result does not depend on the input. Check that the kernel is launched, that the "
-        "launch succeeds (cudaGetLastError), and that it writes the tensor that is returned.",
+        f"Check that the kernel {runs}, that it writes the tensor that is returned, and that no "
+        "step before the last saturates or cancels.",
     )
 
 
@@ -115,49 +152,127 @@ def _swapped_axes(e: Evidence) -> Pattern | None:
         other = shape.copy()
         other[i], other[j] = shape[j], shape[i]
         if e.matches(e.actual.reshape(other).transpose(i, j), e.expected):
+            hint = f"The output is laid out as {shape}, not {other}: fix the index of the store."
             return Pattern(
                 f"The values are right, but stored with axes {i} and {j} swapped.",
-                f"The output is laid out as {shape}, not {other}: fix the index of the store.",
+                hint if other != shape else "Exchange these two indices in the store.",
             )
     return None
 
 
+def _shifted(e: Evidence) -> Pattern | None:
+    for axis, size in enumerate(e.expected.shape):
+        for late in (0, 1) if size >= _FEW else ():
+            got, want = e.actual.narrow(axis, late, size - 1), e.expected
+            if e.matches(got, want.narrow(axis, 1 - late, size - 1)):
+                return Pattern(
+                    f"The values are right, but one place {'late' if late else 'early'} along "
+                    f"axis {axis}.",
+                    "An index is off by one, or an inclusive scan is taken for an exclusive one.",
+                )
+    return None
+
+
+def _zeros(e: Evidence) -> Pattern | None:
+    count = int(e.wrong.count_nonzero())
+    if count < 2 or (e.wrong & (e.actual != 0).to(e.wrong.device)).any():
+        return None
+    return Pattern(
+        "Every wrong element is exactly 0.",
+        "If the output starts as zeros, they are never written. Else a mask or clamp hides them.",
+    )
+
+
+def _repeated(e: Evidence) -> Pattern | None:
+    for axis, size in enumerate(e.expected.shape):
+        got, want = ((y == y.narrow(axis, 0, 1)).all() for y in (e.actual, e.expected))
+        if size > 1 and e.expected.numel() >= 4 * size and got and not want:
+            return Pattern(
+                f"It is the same at every index of axis {axis}, where the reference's is not.",
+                "An index lacks the offset along that axis.",
+            )
+    return None
+
+
+def _shuffled(e: Evidence) -> Pattern | None:
+    """Any two draws of one distribution are alike once sorted, but not as alike as this."""
+    if compare.is_exact(e.expected) or not _FEW <= e.expected.numel() <= compare.PIECE:
+        return None
+    got, want = (compare.widen(y).real.flatten().sort().values for y in (e.actual, e.expected))
+    if not (got - want).norm() < min(
+        1e-5 * want.std() * len(want) ** 0.5, e.l2 * want.norm() / 1e3
+    ):
+        return None
+    return Pattern("The values are right, but in the wrong places.", "Fix the index of the store.")
+
+
 def _factor_or_offset(e: Evidence) -> Pattern | None:
+    """Rounding can look like either, but with more scatter about it."""
     got, want = e.sampled()
-    error = (got - want).norm()
+    error = (got - want).norm().item()
     if len(got) < 4 or not want.any() or error == 0:
         return None
     factor, offset = (got @ want / (want @ want)).item(), (got - want).mean().item()
-    if (got - factor * want).norm() < error / 5:
+    scaled, moved = (got - factor * want).norm().item(), (got - offset - want).norm().item()
+    exact = max(error / 100, min(error / 5, torch.finfo(e.float_type).eps * want.norm().item()))
+    if scaled < min(exact, moved / 2):
         return Pattern(
             f"It is the expected value times a constant factor, {factor:.5g}.",
             "Look for a missing or doubled scale, or a division by the wrong count.",
         )
-    if (got - offset - want).norm() < error / 5:
+    if moved < min(exact, scaled / 2):
         return Pattern(
             f"It is the expected value plus a constant, {offset:.5g}.",
             "Look for a missing or doubled term, or a wrong initial value.",
         )
+    if scaled < error / 5 and e.l2 >= _SMALL:
+        return Pattern(
+            f"It is about {factor:.3g} times the expected value.",
+            "Look for terms that a sum misses or counts twice, or for a wrong scale.",
+        )
     return None
 
 
-def _rounding(e: Evidence) -> Pattern | None:
+def rounding(e: Evidence) -> Pattern | None:
     got, want = e.sampled()
-    spread = (got != want).double().mean() if len(got) else 0
-    if e.limit.l2 is None or not 0 < e.l2 < 0.02 or spread < 0.3:
+    if e.limit.l2 is None or not len(got) or not 0 < e.l2 < _SMALL:
         return None
-    like = "TF32 or float16" if e.l2 < 1e-3 else "bfloat16"
-    like = f", as {like} arithmetic gives" if e.limit.l2 < 1e-3 else ""
-    return Pattern(
-        f"The errors are small and everywhere{like}.",
-        "Compute and accumulate in the problem's own precision or better (Triton's dot needs "
-        'input_precision="ieee" for float32), and check small constants such as eps.',
+    errors = (got - want).abs()[(got != 0) | (want != 0)]
+    scale = want.square().mean().sqrt()
+    if not len(errors) or not errors.median() > e.l2 * scale / 10:  # A few make the whole error.
+        return None
+    least = errors[errors < e.limit.element * scale]
+    if len(least) >= 4 * _FEW and least.median() < min(e.limit.element, e.l2) * scale / 100:
+        return None  # One part is exact, and another is not.
+    if e.terms >= _LONG_SUM and e.l2 < e.terms * torch.finfo(torch.float32).eps / 100:
+        return Pattern(
+            f"The errors are of the size that rounding gives when {e.terms:,} terms are added "
+            "one by one in float32.",
+            "Keep several partial sums and add those at the end, or accumulate in double.",
+        )
+    if len(got) < _FEW:
+        return None
+    triton = ' (Triton\'s dot uses TF32 unless input_precision="ieee")' * e.on_a_card
+    return _narrow_type(e) or Pattern(
+        "The errors are small, and spread over the elements.",
+        f"That comes of arithmetic in a lower precision{triton}, of an approximate formula, or "
+        "of a small term such as eps that is missing.",
     )
 
 
-def _regions(wrong: torch.Tensor) -> list[Pattern]:
-    count = int(wrong.count_nonzero())
-    if count in (0, wrong.numel()):
+def _narrow_type(e: Evidence) -> Pattern | None:
+    got, want = e.sampled()
+    for kind in (torch.bfloat16, torch.float16) if e.l2 < _SMALL and len(got) >= _FEW else ():
+        if got.to(kind).double().equal(got) and not want.to(kind).double().equal(want):
+            name = str(kind).removeprefix("torch.")
+            return Pattern(f"Every value is a {name} number.", "Keep the problem's precision.")
+    return None
+
+
+def regions(e: Evidence) -> list[Pattern]:
+    """Where rounding is the cause, the elements beyond the limit are there by chance."""
+    wrong, count = e.wrong, int(e.wrong.count_nonzero())
+    if count in (0, wrong.numel()) or rounding(e):
         return []
     if count == 1:
         return [Pattern("Only this one element is wrong.", "Check the edges, and look for a race.")]
@@ -174,6 +289,16 @@ def _regions(wrong: torch.Tensor) -> list[Pattern]:
     if first and count > 0.4 * (wrong.numel() - first) and first > wrong.numel() / 10:
         tail = wrong.numel() - first
         return [Pattern(f"Only the tail is wrong: the last {tail} elements in memory.", _TAIL)]
+    return _borders(wrong, count)
+
+
+def _borders(wrong: torch.Tensor, count: int) -> list[Pattern]:
+    """Of the axes after a batch's and a channel's, as in a convolution."""
+    sides = wrong.shape[2:]
+    for width in range(1, min(min(sides, default=0) // 4, _FEW) + 1) if count >= 4 * _FEW else ():
+        if not wrong[(slice(None),) * 2 + (slice(width, -width),) * len(sides)].any():
+            finding = f"Only a border of width {width} is wrong, along the axes from 2 on."
+            return [Pattern(finding, "Check how padding and the edges are handled.")]
     return []
 
 
@@ -186,6 +311,19 @@ def _along(axis: int, size: int, hit: torch.Tensor) -> Pattern | None:
         return Pattern(f"Only the tail is wrong: {where}.", _TAIL)
     if first == last:
         return Pattern(f"Only {where} is wrong.", "Check the offset of that head, channel or row.")
+    if first == 1 and len(hit) == size - 1:
+        return Pattern(
+            f"Only index 0 of axis {axis} (size {size}) is right.",
+            "Check the offset along that axis, and that the work covers all of it.",
+        )
+    if first == 0 and len(hit) > 1 and (hit.diff() > 1).sum() == 1 and last == size - 1:
+        gap = int((hit.diff() > 1).nonzero())
+        if len(hit) <= size // 2:
+            return Pattern(
+                f"Only the ends of axis {axis} (size {size}) are wrong: the first {gap + 1} and "
+                f"the last {len(hit) - gap - 1}.",
+                "Check how padding and the edges are handled.",
+            )
     if len(steps) == 1 and steps[0] > 1 and len(hit) > 2:
         return Pattern(
             f"One in every {int(steps[0])} is wrong, along {where}.",
@@ -195,7 +333,7 @@ def _along(axis: int, size: int, hit: torch.Tensor) -> Pattern | None:
         return Pattern(
             f"The first {first} positions of axis {axis} (size {size}) are right, but no more.",
             f"If the work is split into chunks or blocks of {first}, the state is lost between "
-            "chunks, or the later blocks have a wrong offset or are never launched.",
+            "chunks, or the later blocks have a wrong offset or never run.",
         )
     if len(hit) == last - first + 1:
         return Pattern(f"Only {where} are wrong.", "Check the strides and offsets along that axis.")

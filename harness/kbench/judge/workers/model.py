@@ -124,6 +124,15 @@ class RemoteModel:
         self.hand_over(inputs.all_tensors)
         return m.Arm(arguments=self._arguments(inputs), differentiate=inputs.differentiate)
 
+    def arguments(self, inputs: Inputs) -> m.Arguments:
+        """For a command that makes a forward pass of its own."""
+        self.construct(inputs.weights)
+        return m.Arguments(template=inputs.template, tensors=self.hand_over(inputs.tensors))
+
+    def trace(self, inputs: Inputs) -> m.Traced:
+        """Its claim of the values in one forward pass."""
+        return self.worker.ask(m.Trace(arguments=self.arguments(inputs)), m.Traced)
+
     def release(self) -> None:
         """Free all that is held for this side but its model."""
         self.forget()

@@ -97,11 +97,11 @@ class Reference:
                 if not model.worker.broken:
                     model.worker.ask(m.Vary(kind="plain"))
 
-    def mistakes(self, inputs: Inputs) -> list[tuple[str, str]]:
+    def mistakes(self, inputs: Inputs, **wanted: Any) -> list[tuple[int, str, str]]:
+        """`wanted` are fields of `FindMistakes`."""
         with self.held() as model:
-            model.construct(inputs.weights)
-            shapes = [tuple(tensor.shape) for tensor in inputs.tensors]
-            return model.worker.ask(m.ListMistakes(shapes=shapes), m.Mistakes).found
+            command = m.FindMistakes(arguments=model.arguments(inputs), **wanted)
+            return model.worker.ask(command, m.Mistakes).found
 
     def complaint(self, inputs: Inputs, expected: Call, actual: Call) -> str | None:
         """What the problem's own checker has against `actual`."""

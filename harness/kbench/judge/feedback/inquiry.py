@@ -1,0 +1,92 @@
+"""Look into one wrong output by running both sides again on the input that failed.
+
+The status is settled already. So whatever goes wrong here costs only a finding.
+"""
+
+import contextlib
+from dataclasses import replace
+
+import torch
+
+from kbench.errors import ProblemError
+from kbench.judge.correctness.calibration import Calibration
+from kbench.judge.correctness.comparison import Output
+from kbench.judge.correctness.plans import Trial
+from kbench.judge.feedback import patterns, place
+from kbench.judge.feedback.patterns import Evidence, Pattern
+from kbench.judge.prepared import PreparedProblem
+from kbench.judge.workers.calls import Call
+from kbench.judge.workers.model import RemoteModel
+from kbench.judge.workers.reference import forward_only
+from kbench.judge.workers.worker import WorkerFault
+from kbench.protocol.messages import Traced, Vary
+from kbench.protocol.sketch import distance, sketch
+
+_HARMLESS = (WorkerFault, ProblemError, torch.OutOfMemoryError)
+_NOISE = 1e-6  # What the order of atomic additions can change.
+_VARIES = Pattern(
+    "A second call on the same input gave other values.",
+    "Look for a race, a read of memory that nothing has written, or random numbers.",
+)
+
+
+class Inquiry:
+    def __init__(
+        self,
+        problem: PreparedProblem,
+        calibration: Calibration,
+        solution: RemoteModel,
+        trial: Trial,
+        output: Output,
+        evidence: Evidence,
+    ) -> None:
+        self._problem, self._calibration, self._solution = problem, calibration, solution
+        self._trial, self._output, self._evidence = trial, output, evidence
+        self._inputs = forward_only(trial.inputs)
+        self._position = list(trial.expected.outputs).index(output.name)
+        self._sketch = sketch(output.actual)
+        self._expected = sketch(output.expected)
+        self._error = distance(self._sketch, self._expected)
+
+    def findings(self) -> list[Pattern]:
+        """A known mistake says all. Else the place in the model comes before what values show."""
+        evidence, plain = self._evidence, patterns.plain_cause(self._evidence)
+        own = None if self._problem.sequence_length else self._trace(self._solution)
+        again = next(iter(own.outputs[self._position :]), []) if own else []
+        gap = distance(again, self._sketch)
+        varies = bool(again) and not plain and gap > max(self._error / 10, _NOISE)
+        parting = place.Parting()
+        with contextlib.suppress(*_HARMLESS), self._problem.reference.held() as model:
+            steps = None if self._problem.sequence_length else self._trace(model)
+            if steps:
+                evidence = replace(evidence, terms=max((s.terms for s in steps.values), default=0))
+            if steps and own and distance(again, self._expected) > 2 * evidence.tolerance:
+                inputs = list(map(sketch, self._inputs.tensors))
+                parting = place.find(steps.values, own.values, inputs, evidence.tolerance)
+            if not plain and not varies and (cause := self._mistake(parting.step, bool(steps))):
+                return [replace(cause, line=parting.pattern.line if parting.pattern else None)]
+        varies &= patterns.rounding(evidence) is None  # Atomics in a narrow type vary as much.
+        found = [_VARIES, *patterns.regions(evidence)] if varies else patterns.find(evidence)
+        return [*filter(None, [parting.pattern]), *found]
+
+    def _trace(self, model: RemoteModel) -> Traced | None:
+        with contextlib.suppress(*_HARMLESS):
+            return None if model.worker.broken else model.trace(self._inputs)
+        return None
+
+    def _mistake(self, first_step: int, traced: bool) -> Pattern | None:
+        """Make common mistakes with the reference, and see which gives the same output."""
+        trial, output = self._trial, self._output
+        candidates = self._problem.reference.mistakes(
+            self._inputs,
+            output=self._position,
+            sketch=self._sketch if traced else [],
+            within=min(self._error / 2, 2 * self._evidence.tolerance),
+            first_step=first_step,
+        )
+        for number, finding, hint in candidates:
+            variant, expected = Vary(kind="mistake", number=number), Call(trial.expected.outputs)
+            made = self._calibration.run(variant, self._inputs, expected, trial.earlier) or {}
+            if output.name in made and self._evidence.explained_by(made[output.name]):
+                return Pattern(finding, hint)
+        return None

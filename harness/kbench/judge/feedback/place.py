@@ -1,0 +1,109 @@
+"""Where a solution's values part from the reference's. Pure functions.
+
+A solution may fuse or reorder steps, so a value that the reference lacks proves nothing by itself.
+What is said is how far the two agree.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kbench.judge.feedback.patterns import Pattern
+from kbench.protocol.messages import Value
+from kbench.protocol.sketch import distance
+
+MAX_NAMED = 4
+
+
+@dataclass(frozen=True)
+class Parting:
+    step: int = 0  # The reference's first that the solution is not seen to get right.
+    pattern: Pattern | None = None
+
+
+def find(
+    reference: Sequence[Value],
+    solution: Sequence[Value],
+    inputs: Sequence[Sequence[float]],
+    tolerance: float,
+) -> Parting:
+    """`inputs` are the sketches of the call's."""
+    twins = [_twins(value, reference, tolerance) for value in solution]
+    right = {number for found in twins for number in found}
+    for number in reversed(range(len(reference))):  # What a right value was made of is right too.
+        right |= set(reference[number].parents) if number in right else set()
+    lost = [n for n, step in enumerate(reference) if step.computes and n not in right]
+    if not lost:
+        return Parting(len(reference))
+    strays = [value for value, found in zip(solution, twins, strict=True) if not found]
+    good = [*inputs, *(reference[number].sketch for number in right)]
+    if module := _first_module(reference, lost, strays, good, tolerance):
+        return Parting(lost[0], module)
+    earlier = [
+        (max(numbers), -at)
+        for at, found in enumerate(twins)
+        if (numbers := [n for n in found if n < lost[0] and _is_computed(n, reference)])
+    ]
+    if not earlier:
+        return Parting(lost[0])
+    number, at = max(earlier)
+    last = solution[-at]
+    finding = f"Its values are the reference's as far as {reference[number].name}{_line(last)}."
+    # One in another layout has the size of a step that is lost. Scratch memory need not.
+    sizes = {reference[n].elements for n in lost}
+    later = [v for v, found in zip(solution[-at:], twins[-at:], strict=True) if not found]
+    stray = next((value for value in later if value.elements in sizes), None)
+    finding += (
+        f" The first that the reference lacks is {stray.name}{_line(stray)}." if stray else ""
+    )
+    names = list(dict.fromkeys(reference[n].name for n in lost))
+    listed = ", ".join(names[:MAX_NAMED]) + ", and so on" * (len(names) > MAX_NAMED)
+    hint = f"Check what follows: {listed}."
+    return Parting(lost[0], Pattern(finding, hint, line=stray.line if stray else None))
+
+
+def _twins(value: Value, reference: Sequence[Value], tolerance: float) -> list[int]:
+    """The steps that it equals. One that is clearly nearer rules out those that change little."""
+    near = {
+        number: gap
+        for number, step in enumerate(reference)
+        if step.elements == value.elements
+        and (gap := distance(value.sketch, step.sketch)) <= tolerance
+    }
+    return [number for number, gap in near.items() if gap <= 2 * min(near.values())]
+
+
+def _is_computed(number: int, reference: Sequence[Value]) -> bool:
+    """Else it is only a view of an input."""
+    steps = {number}
+    for earlier in reversed(range(number + 1)):
+        steps |= set(reference[earlier].parents) if earlier in steps else set()
+    return any(reference[n].computes for n in steps)
+
+
+def _first_module(
+    reference: Sequence[Value],
+    lost: list[int],
+    strays: list[Value],
+    good: Sequence[Sequence[float]],
+    tolerance: float,
+) -> Pattern | None:
+    """One of the same name on both sides, which makes something else of a right input."""
+    after = {
+        path: n for n in reversed(range(lost[0], len(reference))) for path in reference[n].modules
+    }
+    for value in (value for value in strays if value.modules and value.modules[0] in after):
+        if not any(distance(value.given, sketch) <= tolerance for sketch in good):
+            return None
+        if value.elements != reference[after[value.modules[0]]].elements:
+            return None
+        return Pattern(
+            f"{value.name} is the first module whose output differs from the reference's, "
+            f"though its input is one of the reference's values{_line(value)}.",
+            f"Check what {value.name} computes and is given, against {reference[lost[0]].name}.",
+            line=value.line,
+        )
+    return None
+
+
+def _line(value: Value) -> str:
+    return f" (line {value.line})" if value.line else ""

@@ -1,0 +1,33 @@
+"""A few numbers that stand for a tensor, so that two processes can tell whether theirs agree.
+
+Each is a sum of elements under pseudo-random weights. So the distance between two sketches is about
+that between their tensors, however few elements differ. Sketches serve feedback, never a status.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+SIZE = 127  # A prime, so that it lines up with no tile.
+_ROWS = 1 << 16  # At a time.
+_HUGE = 1e30  # Masks use such values for infinity.
+_NAN = 1e40
+
+
+def sketch(tensor: torch.Tensor) -> list[float]:
+    flat = tensor.detach().reshape(-1)
+    total = torch.zeros(SIZE, dtype=torch.float64, device=flat.device)
+    for number, piece in enumerate(flat.split(_ROWS * SIZE)):
+        piece = (piece.real + piece.imag if piece.is_complex() else piece).double()
+        piece = piece.masked_fill(piece.abs() > _HUGE, 0).nan_to_num_(_NAN)
+        rows = torch.nn.functional.pad(piece, (0, -len(piece) % SIZE)).view(-1, SIZE)
+        index = torch.arange(len(rows), dtype=torch.float64, device=flat.device) + number * _ROWS
+        total += (index * index).cos() @ rows
+    return total.tolist()
+
+
+def distance(got: Sequence[float], want: Sequence[float]) -> float:
+    """Relative to `want`. Zeros agree with nothing, since they are no evidence."""
+    size = math.hypot(*want)
+    return math.dist(got, want) / size if size and len(got) == len(want) else math.inf

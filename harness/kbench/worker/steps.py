@@ -1,0 +1,149 @@
+"""The reference's forward as a list of steps, which are its calls of torch. Any can be replaced."""
+
+import contextlib
+import linecache
+import math
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
+
+from kbench.protocol.messages import MAX_VALUES, Value
+from kbench.protocol.sketch import sketch
+from kbench.worker.setup import PROBLEM_FILE
+
+PRODUCTS = ("linear", "matmul", "mm", "bmm")
+_SUMS = ("sum", "mean", "norm", "vector_norm", "mse_loss", "smooth_l1_loss", "kl_div")
+_MOVES = ("contiguous", "clone", "reshape", "flatten", "to", "float", "type_as")
+_INPUT = -1  # As a step's number.
+_LONGEST_LINE = 90
+
+
+@dataclass(frozen=True)
+class Step:
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        """`x += y` and `torch.add(x, y)` have the same."""
+        return getattr(self.function, "__name__", "").strip("_").removeprefix("linalg_")
+
+    def run(self, changes: Mapping[int, Any] | None = None, **more: Any) -> Any:
+        args = [(changes or {}).get(position, x) for position, x in enumerate(self.args)]
+        return self.function(*args, **self.kwargs | more)
+
+
+Replacement = Callable[[Step], Any]
+
+
+def tensors_in(value: object) -> list[Tensor]:
+    return [x for x in tree_leaves(value) if isinstance(x, Tensor)]
+
+
+def line_in(file: str) -> FrameType | None:
+    """The innermost frame of that file."""
+    frame: FrameType | None = sys._getframe()
+    while frame and not frame.f_code.co_filename.endswith(file):
+        frame = frame.f_back
+    return frame
+
+
+class Replacing(TorchFunctionMode):
+    """Calls are numbered in order, whatever they return."""
+
+    def __init__(self, replacements: Mapping[int, Replacement], calls: int) -> None:
+        super().__init__()
+        self._replacements, self._most, self._number = replacements, 2 * calls, -1
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._number += 1
+        if self._number > self._most:
+            raise RuntimeError("with this mistake, a loop does not end")
+        return self._replacements.get(self._number, Step.run)(Step(func, args, kwargs or {}))
+
+
+class Recording(TorchFunctionMode):
+    """`values` gets the result of each step that depends on an input.
+
+    `study` is shown each that computes something, with the number of its call.
+    """
+
+    def __init__(
+        self, inputs: Sequence[Tensor], study: Callable[[int, Step, Tensor, str], None]
+    ) -> None:
+        super().__init__()
+        self.values: list[Value] = []
+        self.calls, self._study = 0, study
+        self._modules: list[tuple[str, nn.Module]] = []
+        self._origins = WeakIdKeyDictionary(dict.fromkeys(inputs, _INPUT))
+
+    @contextlib.contextmanager
+    def on(self, model: nn.Module) -> Iterator[None]:
+        paths = {module: path for path, module in model.named_modules() if path}
+
+        def enter(module: nn.Module, _: object) -> None:
+            self._modules.append((paths.get(module, ""), module))
+
+        def leave(module: nn.Module, _: object, result: object) -> None:
+            path, _ = self._modules.pop()
+            for y in tensors_in(result)[:1]:
+                if path and (number := self._origins.get(y, _INPUT)) != _INPUT:
+                    self.values[number].modules.append(path[:500])
+
+        with (
+            nn.modules.module.register_module_forward_pre_hook(enter),
+            nn.modules.module.register_module_forward_hook(leave),
+            self,
+        ):
+            yield
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        step, call = Step(func, args, kwargs or {}), self.calls
+        self.calls += 1
+        given = tensors_in((args, kwargs))
+        versions = [x._version for x in given]
+        result = step.run()
+        made = [args[0]] if step.name == "setitem" else tensors_in(result)
+        parents = {self._origins[x] for x in given if x in self._origins}
+        if made and parents and len(self.values) < MAX_VALUES:
+            y, label = made[0], self._label(step)
+            base = y if y._base is None else y._base
+            shared = any(base is x or base is x._base for x in given)
+            moves = step.name in _MOVES or (shared and versions == [x._version for x in given])
+            value = Value(
+                name=label,
+                elements=y.numel(),
+                sketch=sketch(y),
+                parents=sorted(parents - {_INPUT}),
+                computes=not moves,
+                terms=_terms(step, given[0], y),
+            )
+            self._origins.update(dict.fromkeys(made, len(self.values)))
+            self.values.append(value)
+            if not moves:
+                self._study(call, step, y, label)
+        return result
+
+    def _label(self, step: Step) -> str:
+        path, module = self._modules[-1] if self._modules else ("", None)
+        if path and type(module).__module__.startswith("torch."):
+            return f"`{path}` ({type(module).__name__})"[:500]
+        frame = line_in(PROBLEM_FILE)
+        line = linecache.getline(frame.f_code.co_filename, frame.f_lineno) if frame else ""
+        line = line.partition("  #")[0].strip()
+        quoted = f" in `{line}`" * (0 < len(line) <= _LONGEST_LINE)
+        return f"the `{step.name}`{quoted}{f' of `{path}`' * bool(path)}"[:500]
+
+
+def _terms(step: Step, first: Tensor, result: Tensor) -> int:
+    if step.name in PRODUCTS:
+        return math.prod(first.shape[-1:])
+    return first.numel() // max(result.numel(), 1) if step.name in _SUMS else 0

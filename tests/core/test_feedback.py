@@ -1,0 +1,179 @@
+"""What a wrong solution is told: a cause or a place, and nothing that the evidence denies."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from judging import DEVICES, judge, problem, solution, words
+from kbench.judge.correctness import compare, limits
+from kbench.judge.feedback import patterns
+from kbench.protocol.sketch import distance, sketch
+
+LAYERS = """
+self.first, self.second = nn.Linear(64, 64), nn.Linear(64, 48)
+self.norm, self.act = nn.GroupNorm(4, 48), nn.Mish()
+self.shift = nn.Parameter(torch.randn(32, 1))
+"""
+FORWARD = """
+x = self.first(x)
+x = self.act(x)
+x = self.second(x) + self.shift
+x = self.norm(x)
+return x.softmax(1)
+"""
+LAYERED = problem(FORWARD, init=LAYERS)
+FIRST = "self.first(x)"
+
+
+def told(old, new, device="cpu", **parts):
+    assert old in FORWARD
+    source = solution(FORWARD.replace(old, new), **{"init": LAYERS} | parts)
+    verdict = judge(source, LAYERED, device=device)
+    assert verdict.status == "incorrect", verdict.summary
+    return verdict
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("old", "new", "said"),
+    [
+        ("self.act(x)", "x", "without `act` (Mish)"),
+        (FIRST, "x", "without `first` (Linear)"),
+        (FIRST, "x @ self.first.weight.T", "without the bias of `first`"),
+        (FIRST, "x @ self.first.weight + self.first.bias", "weight of `first` (Linear) read trans"),
+        (
+            "self.second(x)",
+            "x @ self.second.weight.view(64, 48) + self.second.bias",
+            "weight of `second` (Linear) read transposed",
+        ),
+        (FIRST, "x[:, :32] @ self.first.weight.T[:32] + self.first.bias", "first 32 of the 64"),
+        ("softmax(1)", "softmax(0)", "`return x.softmax(1)` along axis 0"),
+        ("self.shift", "self.shift.flatten().repeat(48).view(32, 48)", "flat index modulo"),
+        ("self.act(x)", "nn.functional.silu(x)", "SiLU in place of `act`"),
+        (
+            FIRST,
+            "x.bfloat16().float() @ self.first.weight.bfloat16().float().T + self.first.bias",
+            "`first` (Linear) rounded to bfloat16",
+        ),
+    ],
+)
+def test_a_slip_in_one_step_is_named(old, new, said, device):
+    assert said in words(told(old, new, device))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_first_module_that_differs_is_named(device):
+    verdict = told(FIRST, FIRST, device, init=LAYERS.replace("nn.Mish()", "nn.Softsign()"))
+    assert "`act` is the first module whose output differs" in verdict.summary
+    assert verdict.feedback[0].excerpt.strip() == "x = self.act(x)"
+
+
+def test_a_kernel_that_writes_behind_torchs_back_is_placed():
+    kernel = "def kernel(x, out):\n    out.numpy()[:] = x.numpy() ** 3"
+    launch = "y = torch.empty_like(x)\nkernel(\n    x, y\n)\nx = y"
+    verdict = told("x = self.act(x)", launch, prelude=kernel)
+    assert "the reference's as far as `first` (Linear)" in verdict.summary
+    assert verdict.feedback[0].excerpt.strip() == "out.numpy()[:] = x.numpy() ** 3"
+    assert verdict.feedback[0].hint.startswith("Check what follows: `act` (Mish), `second`")
+
+
+def test_a_module_that_differs_on_purpose_is_not_blamed():
+    fused = "self.first.register_forward_hook(lambda m, _, y: nn.functional.mish(y))"
+    forward = FORWARD.replace("x = self.act(x)\n", "").replace("softmax(1)", "cos()")
+    verdict = judge(solution(forward, init=LAYERS + fused), LAYERED)
+    assert "as far as `norm`" in verdict.summary and "first module" not in verdict.summary
+
+
+def test_a_result_that_varies_is_said_to():
+    noise = "x.softmax(1) + torch.tensor(np.random.default_rng().random(48) / 99).float()"
+    assert "A second call" in words(told("x.softmax(1)", noise, prelude="import numpy as np"))
+
+
+@pytest.mark.parametrize("fault", ["raise ValueError", "import os; os.abort()"])
+def test_a_fault_in_the_second_call_leaves_the_status(fault):
+    second = f"self.calls += 1\nif self.calls > 1:\n    {fault}\nreturn x.cos()"
+    verdict = told("return x.softmax(1)", second, init=LAYERS + "self.calls = 0")
+    assert verdict.feedback[0].code == "wrong_values"
+
+
+def test_one_input_read_with_other_axes_is_named():
+    parts = {"arguments": "q, k"}
+    against = problem("return (q * k).cumsum(1)", "torch.randn(2, 6, 4, 8), " * 2, **parts)
+    misread = "return (q * k.view(2, 4, 6, 8).transpose(1, 2)).cumsum(1).contiguous()"
+    said = words(judge(solution(misread, **parts), against))
+    assert "`k` is laid out as [2, 6, 4, 8], but it is read as [2, 4, 6, 8]" in said
+
+
+def test_a_small_product_that_is_dropped_is_not_taken_for_rounding():
+    init = "self.w = nn.Parameter(torch.randn(64, 64) / 9000)"
+    verdict = judge(
+        solution("return x.sin()", init=init), problem("return (x + x @ self.w).sin()", init=init)
+    )
+    assert "without the second operand of the `add`" in verdict.summary and "precision" not in words(verdict)
+
+
+def test_a_long_serial_sum_is_taken_for_rounding():
+    parts, inputs = {"arguments": "a, b"}, "torch.rand(8, 1 << 20), torch.rand(1 << 20, 1)"
+    serial = "return torch.from_numpy((a * b.T).numpy().cumsum(1)[:, -1:].copy())"
+    verdict = judge(solution(serial, **parts), problem("return a @ b", inputs, **parts))
+    assert "1,048,576 terms are added one by one" in verdict.summary
+    assert "factor" not in verdict.summary
+
+
+def found(spoil, shape=(64, 64), offset=0):
+    torch.manual_seed(0)
+    want = torch.randn(shape) + offset
+    got, wrong = spoil(want.clone()), torch.zeros(shape, dtype=torch.bool)
+    limit = limits.base_tolerance(want, [])
+    errors = compare.measure(got, want, limit, mark=wrong)
+    assert not errors.within(limit)
+    evidence = patterns.Evidence(got, want, wrong, limit, errors.l2, {})
+    return " ".join(f"{p.finding} {p.hint}" for p in patterns.find(evidence))
+
+
+def two_wrong(y):
+    y = y * (1 + 2e-7 * torch.randn_like(y))
+    y[3, 5] += 0.1
+    y[40, 9] -= 0.1
+    return y
+
+
+def border(y):
+    y[..., [0, -1], :] += 1
+    y[..., [0, -1]] += 2
+    return y
+
+
+@pytest.mark.parametrize(
+    ("spoil", "options", "said", "unsaid"),
+    [
+        (two_wrong, {}, "", "small"),
+        (lambda y: y.T, {}, "axes 0 and 1 swapped", "[64, 64]"),
+        (lambda y: y * 0, {}, "Every element is", "cuda"),
+        (lambda y: y + 1e-3 * torch.randn_like(y), {}, "spread over", "Triton"),
+        (lambda y: y.bfloat16().float(), {}, "a bfloat16 number", "Only"),
+        (lambda y: y * 0.9995, {}, "constant factor, 0.9995", "small"),
+        (lambda y: y * 0.9998 + 0.02 * torch.randn_like(y), {"offset": 1000}, "small", "factor"),
+        (lambda y: y.roll(1, 1), {}, "one place late along axis 1", "Only"),
+        (lambda y: y.flip(0), {}, "in the wrong places", "Only"),
+        (lambda y: torch.randn_like(y), {}, "", "right"),
+        (lambda y: y[:1].expand(64, 64), {}, "same at every index of axis 0", "small"),
+        (lambda y: y * (torch.arange(64) < 16), {}, "exactly 0", "small"),
+        (border, {"shape": (2, 3, 16, 16)}, "border of width 1", "small"),
+    ],
+)
+def test_a_pattern_says_what_the_values_show(spoil, options, said, unsaid):
+    text = found(spoil, **options)
+    assert said in text and unsaid not in text, text
+
+
+@given(st.integers(200, 5000), st.floats(0, 1), st.integers(0, 999))
+def test_sketches_are_about_as_far_apart_as_their_tensors(size, share, seed):
+    noise = torch.Generator().manual_seed(seed)
+    want = torch.randn(size, generator=noise)
+    error = torch.randn(size, generator=noise) * (torch.arange(size) <= 20 + share * size) / 100
+    true = (error.norm() / want.norm()).item()
+    assert true / 4 < distance(sketch(want + error), sketch(want)) < 4 * true
+    assert distance(sketch(want * 0), sketch(want * 0)) == math.inf
