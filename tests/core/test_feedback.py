@@ -111,7 +111,10 @@ def test_a_small_product_that_is_dropped_is_not_taken_for_rounding():
     verdict = judge(
         solution("return x.sin()", init=init), problem("return (x + x @ self.w).sin()", init=init)
     )
-    assert "without the second operand of the `add`" in verdict.summary and "precision" not in words(verdict)
+    assert (
+        "without the second operand of the `add`" in verdict.summary
+        and "precision" not in words(verdict)
+    )
 
 
 def test_a_long_serial_sum_is_taken_for_rounding():

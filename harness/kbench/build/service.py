@@ -14,7 +14,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from kbench import build
-from kbench.build import variants
+from kbench.build import crash, variants
 from kbench.devices import cards
 from kbench.errors import MissingBackEnd
 from kbench.formats import packed, replies
@@ -31,6 +31,7 @@ _POLL_S = 0.1
 MAX_BUILDS = 32
 BUILD_LIMIT_S = 900  # For all the builds of one solution.
 MAX_FORETOLD = 8
+CRASH_BUILD_LIMIT_S = 20
 DEFAULT_ARCH = "9.0"  # What is compiled for where there is no card.
 MAX_KERNELS = 1000
 _COMMANDS = (
@@ -39,6 +40,7 @@ _COMMANDS = (
     session.BuildExtension,
     session.StartVariants,
     session.Places,
+    session.LocateCrash,
 )
 
 
@@ -64,6 +66,8 @@ def serve(connection: socket.socket) -> None:
                 specs = list(builds.recorded.values())
                 places = [variants.locate(place, specs, solution) for place in command.places]
                 reply = session.Places(places=places)
+            elif isinstance(command, session.LocateCrash) and builds:
+                reply = session.Located(line=builds.crashed_line(command.output))
         except Failed as failed:
             so_far = builds.so_far if builds else session.Builds()
             reply = session.Refused(status=failed.status, feedback=failed.feedback, builds=so_far)
@@ -111,6 +115,7 @@ class Builds:
         self._foretold = build.predict(self._source)[:MAX_FORETOLD]
         self._asked: list[str] = []
         self.recorded: dict[str, build.BuildSpec] = {}
+        self._loaded: dict[str, tuple[build.BuildSpec, Path | None]] = {}  # By folder.
         self._waited = 0.0
         self.so_far = session.Builds()
         for spec in self._foretold:
@@ -173,6 +178,7 @@ class Builds:
             self.so_far = self.so_far.model_copy(update={"built_not_loaded": True})
             return self.so_far
         library = _hand_over(result.library, folder / spec.identity[:16])
+        self._loaded[library.parent.name] = (spec, result.library)
         if library not in self.so_far.libraries:
             self.so_far.libraries.append(library)
         return self.so_far.model_copy(update={"library": library})
@@ -191,6 +197,20 @@ class Builds:
         library = _hand_over(result.library, folder / spec.identity[:16])
         return self.so_far.model_copy(update={"library": library})
 
+    def crashed_line(self, output: str) -> int | None:
+        report = crash.REPORT.search(output)
+        spec, library = self._loaded.get(report[1] if report else "", (None, None))
+        if not (report and spec and library):
+            return None
+        try:
+            rebuilt = self._build(crash.with_lines(spec), self.arch, CRASH_BUILD_LIMIT_S).library
+        except ValueError:  # It has as many flags as a build may have.
+            return None
+        if not rebuilt:
+            return None
+        place = (spec, (library, rebuilt), report[2].split(), self._source)
+        return crash.line(*place, sandboxed=self._options.sandbox)
+
     def _start(self, spec: build.BuildSpec) -> Future[build.BuildResult]:
         if spec.needs_cuda and not self.arch and self._options.mode != "compile":
             raise MissingBackEnd(
@@ -202,7 +222,9 @@ class Builds:
             self._started[key] = self._pool.submit(self._build, spec, self.arch)
         return self._started[key]
 
-    def _build(self, spec: build.BuildSpec, arch: str | None) -> build.BuildResult:
+    def _build(
+        self, spec: build.BuildSpec, arch: str | None, timeout: float = BUILD_LIMIT_S
+    ) -> build.BuildResult:
         if not self._options.stock_build:
             _await_headers(sandboxed=self._options.sandbox)
         return build.build(
@@ -211,7 +233,7 @@ class Builds:
             link=bool(arch) or not spec.needs_cuda,
             stock=self._options.stock_build,
             sandboxed=self._options.sandbox,
-            timeout=BUILD_LIMIT_S,
+            timeout=timeout,
         )
 
     def _record(self, spec: build.BuildSpec, result: build.BuildResult) -> None:

@@ -25,7 +25,8 @@ _QUOTED = re.compile(r"""["'<}]/?([\w+-][\w./+-]{0,199})(?=\\?["'>])""")
 def counts(parts: Sequence[str]) -> bool:
     """Whether this path below a folder is part of it. Notes and hidden files are not."""
     hidden = any(part[0] == "." or part in ("__pycache__", str(store.RUNS)) for part in parts)
-    return not hidden and not parts[-1].lower().endswith(_NOTES) and parts[-1] != store.VERDICT
+    stored = parts[-1] in (store.VERDICT, store.TASK, store.REPRO)
+    return not hidden and not stored and not parts[-1].lower().endswith(_NOTES)
 
 
 def listing(folder: Path, below: Path | None = None) -> Iterator[str]:

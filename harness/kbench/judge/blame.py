@@ -1,5 +1,6 @@
 """Whose fault a failure is, and for a solution's, its status and what to change."""
 
+import contextlib
 import importlib.util
 import re
 import signal
@@ -9,6 +10,7 @@ import torch
 from kbench import errors
 from kbench.judge.job import Job, Results, Room
 from kbench.judge.sharing.turns import Evicted
+from kbench.judge.workers.builder import Builder
 from kbench.judge.workers.worker import (
     PROBLEM_LIMIT_S,
     BrokeProtocol,
@@ -20,6 +22,7 @@ from kbench.judge.workers.worker import (
 from kbench.schema import text
 from kbench.schema.feedback import Failed, error
 from kbench.schema.solution import MAIN_FILE
+from kbench.schema.verdict import Feedback
 
 _HOARD = 0.25  # A share of the card's memory.
 _BACK_ENDS = (
@@ -31,7 +34,7 @@ _NEEDS_A_CARD = re.compile(
     "|cannot be accessed from Triton|Found no NVIDIA|No module named 'triton'"
 )
 _JIT_ERRORS = re.compile(r"(triton|cutlass|tvm|tilelang)\..*(Compil|OutOfResources|PTXAS|DSL)")
-_ADVICE = {
+_CARD_ADVICE = {
     "illegal memory access|CUDA_ERROR_ILLEGAL_ADDRESS": "A kernel reads or writes out of bounds. "
     "Check its indices and bounds checks; the error may surface after the kernel at fault.",
     "misaligned": "A vector access needs an address that is a multiple of its size.",
@@ -41,6 +44,8 @@ _ADVICE = {
     "no kernel image is available": "The kernels were built for another kind of card, which an "
     "-arch or -gencode flag or TORCH_CUDA_ARCH_LIST names: sm_90a runs on an H100 or H200 alone.",
     "device-side assert": "An assertion in a kernel failed, most often on an index.",
+}
+_ADVICE = {
     "out of memory|^MemoryError": "Allocate less, or work in pieces.",
     "__init__\\(\\)|forward\\(\\)": "ModelNew must take the same arguments as the problem's Model.",
     "expected scalar type|expected m1 and m2": "Check the tensors' types against the problem's.",
@@ -60,8 +65,8 @@ _PROBLEM_ADVICE = {
     ),
 }
 _SIGNALS = {
-    "SIGSEGV": "Host code used a bad pointer. Device pointers can be used in kernels only.",
-    "SIGFPE": "Host code divided an integer by zero.",
+    "SIGSEGV": "The code used a bad pointer or index.",
+    "SIGFPE": "The code divided an integer by zero.",
     "SIGABRT": "An assertion failed or the heap is corrupt. See the log.",
     "SIGILL": "A C++ function may end without returning its value.",
     "SIGKILL": "It was killed from outside, perhaps for lack of host memory. Submit it again.",
@@ -94,6 +99,8 @@ def failure(job: Job, found: Results, fault: Exception) -> Failed:
         if isinstance(fault, Raised) and fault.error.from_build and failed_builds:
             return Failed("compile_error", *failed_builds)
         failed = _of_the_worker(fault, job.card.device.is_accelerator, job.options.timeout)
+        if isinstance(fault, Died) and failed.feedback[0].code == "crash" and found.builder:
+            _name_own_line(failed.feedback[0], found.builder, fault.finished.output)
         if fault.case:
             first = failed.feedback[0]
             first.message = (
@@ -152,18 +159,18 @@ def _of_the_worker(fault: WorkerFault, on_a_card: bool, timeout: float) -> Faile
     if isinstance(fault, Raised):
         return _raised(fault, on_a_card)
     if isinstance(fault, Died):
-        return _died(fault)
+        return _died(fault, on_a_card)
     if isinstance(fault, BrokeProtocol):
         message = f"The solution's process sent the judge {fault.what}."
         hint = "Leave the worker's own descriptors and objects alone."
         return Failed("rejected", error("protocol", message, hint))
+    barrier = ", or a barrier that not all threads reach" * on_a_card
     return Failed(
         "timeout",
         error(
             "timeout",
             f"The solution did not finish within {timeout:g} s.",
-            "Look for a loop that never ends, or a barrier that not all threads reach. "
-            "If it is only slow, raise the timeout.",
+            f"Look for a loop that never ends{barrier}. If it is only slow, raise the timeout.",
         ),
     )
 
@@ -189,7 +196,8 @@ def _raised(fault: Raised, on_a_card: bool) -> Failed:
         raise errors.MissingBackEnd(f"This solution needs {absent[1]}, which is not installed.")
     if any(_JIT_ERRORS.match(kind) for kind in fault.error.types):
         return Failed("compile_error", error("compile_error", words, "Fix the kernel.", line))
-    hints = (hint for pattern, hint in _ADVICE.items() if re.search(pattern, words))
+    advice = _CARD_ADVICE | _ADVICE if on_a_card else _ADVICE
+    hints = (hint for pattern, hint in advice.items() if re.search(pattern, words))
     code = "cuda_error" if re.search("CUDA.error", words, re.I) else "exception"
     code = "out_of_memory" if fault.out_of_memory else code
     return Failed(
@@ -197,11 +205,19 @@ def _raised(fault: Raised, on_a_card: bool) -> Failed:
     )
 
 
+def _name_own_line(crash: Feedback, builder: Builder, output: str) -> None:
+    with contextlib.suppress(errors.HarnessError, errors.MachineError):  # It stands without.
+        if line := builder.crashed_line(output):
+            called = f", called from line {crash.line}" * bool(crash.line)
+            crash.message = f"{crash.message.rstrip('.')} in its C++, at line {line}{called}."
+            crash.line = line
+
+
 def _installed(package: str) -> bool:
     return importlib.util.find_spec(package) is not None
 
 
-def _died(fault: Died) -> Failed:
+def _died(fault: Died, on_a_card: bool) -> Failed:
     finished = fault.finished
     if finished.limit or finished.returncode == -signal.SIGXFSZ:
         message = f"The solution used {finished.limit or 'too large a file'}."
@@ -220,5 +236,6 @@ def _died(fault: Died) -> Failed:
         rf'{MAIN_FILE}", line (\d{{1,7}})', finished.output.rpartition("Fatal Python")[2]
     )
     hint = _SIGNALS.get(name, "See the log.")
+    hint += " Device pointers can be used in kernels only." * (on_a_card and name == "SIGSEGV")
     message = f"The solution's process was killed by {name}."
     return Failed("runtime_error", error("crash", message, hint, int(line[1]) if line else None))

@@ -53,6 +53,11 @@ class Setting:
         text = (self.problem.name, self.problem.sha256, self.problem.mistakes)
         return repr((text, replace(self, problem=None, guards=sorted(self.guards))))  # type: ignore[arg-type]
 
+    @property
+    def weight_seed(self) -> int | None:
+        """With which constant weights are perturbed."""
+        return derive(self.problem.sha256, "weights") if self.rules == "kbench" else None
+
     def load_command(self, *, with_access: bool) -> m.LoadProblem:
         return m.LoadProblem(
             source=self.problem.source,
@@ -94,12 +99,24 @@ def derive(secret: str, label: str) -> int:
     return int.from_bytes(hashlib.sha256(f"{secret}/{label}".encode()).digest()[:8]) >> 1
 
 
+def gradient_noise(
+    tracked: list[tuple[str, int, int, torch.dtype]], seed: int, device: str
+) -> list[tuple[str, int, torch.Tensor]]:
+    """For each output's name, position, size and type."""
+    noise = torch.Generator(device).manual_seed(seed)
+    return [
+        (name, position, torch.randn(count, dtype=dtype, device=device, generator=noise))
+        for name, position, count, dtype in tracked
+    ]
+
+
 class PreparedProblem:
     def __init__(self, setting: Setting, card: SharedCard, supply: Supply) -> None:
         self.setting, self.problem, self.card, self._supply = setting, setting.problem, card, supply
         self.seed = setting.problem.sha256  # For the draws by which the problem itself is studied.
-        perturb = derive(self.seed, "weights") if setting.rules == "kbench" else None
-        self.reference = Reference(self._start_worker, card, perturb, low_memory=setting.low_memory)
+        self.reference = Reference(
+            self._start_worker, card, setting.weight_seed, low_memory=setting.low_memory
+        )
         self.preparing = Gate(card.turns)
         self.users = 0
         self._ahead: list[Loading] = []
@@ -136,6 +153,7 @@ class PreparedProblem:
             arguments = arguments | {"kbench_constants": True}  # As weights stay unperturbed.
         seed = derive(secret, f"{shape.name}/{label}")
         inputs = self.reference.draw(weights, arguments, seed, changes)
+        inputs = replace(inputs, label=label)
         if self.setting.backward and not forward_only:
             inputs = self._with_output_gradients(inputs, shape, derive(secret, f"gradients/{seed}"))
         return inputs
@@ -210,11 +228,7 @@ class PreparedProblem:
         if shape.name not in self._tracked:
             self._tracked[shape.name] = self._find_tracked(inputs)
         device = self.card.device.name
-        noise = torch.Generator(device).manual_seed(seed)
-        late = [
-            (name, position, torch.randn(count, dtype=dtype, device=device, generator=noise))
-            for name, position, count, dtype in self._tracked[shape.name]
-        ]
+        late = gradient_noise(self._tracked[shape.name], seed, device)
         storage = "cpu" if self.setting.low_memory else device
         return replace(inputs, output_gradients=[(n, at, y.to(storage)) for n, at, y in late])
 

@@ -72,6 +72,7 @@ def verdict(job: Job, found: Results) -> Verdict:
         builds=builds.records,
         stock_passed=found.checks and found.checks.stock_passed,
         cases=found.checks.cases if found.checks else [],
+        failed_draws=found.checks.failed_draws if found.checks and found.failure else None,
         timings=timings,
         suite=workloads.suite(found.code.author if found.code else ""),
         own_kernel_share=found.ownership and found.ownership.share,

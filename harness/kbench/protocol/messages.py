@@ -206,6 +206,7 @@ class Trace(Command):
     """Run the forward pass, and tell what values it goes through. `Traced`."""
 
     arguments: Arguments
+    output: int = 0  # The position of the one that matters.
 
 
 class Value(Message):
@@ -220,7 +221,7 @@ class Value(Message):
     given: Sketch = []  # Its module's first input.
     # Of the reference's:
     parents: list[int] = []
-    computes: bool = True  # Else it is a view or a copy.
+    computes: bool = True  # Else it is a view or a copy, or the output does not need it.
     terms: Size = 0  # How many are summed for each element.
 
 

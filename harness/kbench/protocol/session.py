@@ -167,6 +167,16 @@ class BuildExtension(Message):
     variant: Variant | None = None
 
 
+class LocateCrash(Message):
+    """`Located`."""
+
+    output: str  # The end of what the solution's process printed.
+
+
+class Located(Message):
+    line: int | None = None
+
+
 class Builds(Message):
     """What has been built so far, and the answer to a `BuildExtension`."""
 

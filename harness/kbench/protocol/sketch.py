@@ -9,6 +9,8 @@ from collections.abc import Sequence
 
 import torch
 
+from kbench.protocol.messages import Value
+
 SIZE = 127  # A prime, so that it lines up with no tile.
 _ROWS = 1 << 16  # At a time.
 _HUGE = 1e30  # Masks use such values for infinity.
@@ -31,3 +33,11 @@ def distance(got: Sequence[float], want: Sequence[float]) -> float:
     """Relative to `want`. Zeros agree with nothing, since they are no evidence."""
     size = math.hypot(*want)
     return math.dist(got, want) / size if size and len(got) == len(want) else math.inf
+
+
+def ancestry(values: Sequence[Value], numbers: set[int]) -> set[int]:
+    """Those values of a trace, and all that they were made of."""
+    found = set(numbers)
+    for number in reversed(range(len(values))):
+        found |= set(values[number].parents) if number in found else set()
+    return found

@@ -102,6 +102,16 @@ class Case(Record):
     """Why the case was skipped or reduced."""
 
 
+class Draws(Record):
+    """With the verdict's seed, this gives the inputs of a call again."""
+
+    shape: str
+    labels: list[str]
+    """The last is the call's. Any before it are of the earlier calls to a model with state."""
+    changes: list[tuple[str, tuple[int, ...]]] = []
+    """How they were widened, with the inputs that each change reaches."""
+
+
 class Times(Record):
     """One side's times, in microseconds."""
 
@@ -275,6 +285,8 @@ class Verdict(Record):
     stock_passed: bool | None = None
     """Whether the problem's own inputs passed; null if they were not reached."""
     cases: list[Case] = []
+    failed_draws: Draws | None = None
+    """Of the call that failed."""
     timings: list[Timing] = []
     suite: Suite | None = None
     """For a problem of flashinfer-bench, SOL-ExecBench or GPU MODE."""

@@ -5,24 +5,53 @@ import os
 import secrets
 import shutil
 from pathlib import Path
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from kbench.errors import MachineError, UsageError
-from kbench.schema.problem import describe
-from kbench.schema.verdict import Verdict
+from kbench.schema.problem import Problem, describe
+from kbench.schema.request import Options, Request
+from kbench.schema.verdict import Record, Verdict
 
 Stored = TypeVar("Stored", bound=BaseModel)
 RUNS = Path("runs")
 VERDICT, SOURCE, LOG = "verdict.json", "solution.py", "log.txt"
 NCU_REPORT = "profile.ncu-rep"
+TASK, REPRO = "repro.json", "repro.py"
+_REPRO_SOURCE = '''"""Print how solution.py and the reference differ on the input that failed.
+
+Both run in this one process, WITHOUT THE SANDBOX, so that a debugger can be used: read solution.py
+first. The exit code is 1 while it fails.
+"""
+
+from pathlib import Path
+
+from kbench import repro
+
+raise SystemExit(repro.main(Path(__file__).parent))
+'''
 
 
-def save(verdict: Verdict, source: str, runs: Path = RUNS) -> Path:
-    """Store a run as `runs/<id>`. It appears whole or not at all."""
+class Task(Record):
+    """What `repro.py` needs besides the verdict and the source."""
+
+    schema_version: Literal[1] = 1
+    problem: Problem
+    options: Options
+
+
+def save(verdict: Verdict, source: str, runs: Path = RUNS, request: Request | None = None) -> Path:
+    """Store a run as `runs/<id>`. It appears whole or not at all.
+
+    With its `request`, a run that failed gets a `repro.py`, unless it broke a rule.
+    """
     draft, folder = runs / f".{verdict.id}.{secrets.token_hex(4)}", runs / verdict.id
     files = {VERDICT: verdict.model_dump_json(indent=1), SOURCE: source, LOG: verdict.log}
+    failed = verdict.status in ("incorrect", "runtime_error", "compile_error", "timeout")
+    if request and failed and verdict.seed:  # A server keeps the seed to itself.
+        task = Task(problem=request.judged_problem, options=request.options)
+        files |= {TASK: task.model_dump_json(indent=1), REPRO: _REPRO_SOURCE}
     try:
         draft.mkdir(parents=True)
         for name, content in files.items():

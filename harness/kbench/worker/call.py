@@ -105,7 +105,7 @@ class Call:
         self._program, self._differentiate, self._wanted = program, arm.differentiate, arm.gradients
         template = Template.load(arguments.template)
         self.inputs = list(map(view, arguments.tensors))
-        self._incoming = [(name, at, view(place)) for name, at, place in arguments.output_gradients]
+        self.incoming = [(name, at, view(place)) for name, at, place in arguments.output_gradients]
         self._sources: dict[str, tuple[Tensor | None, tuple[int, ...]]] = {}
         if arm.differentiate:
             for name, x in zip(template.names, self.inputs, strict=True):
@@ -126,7 +126,7 @@ class Call:
 
     @property
     def passes(self) -> list[Callable[[], None]]:
-        return [self.forward, self.backward] if self._incoming else [self.forward]
+        return [self.forward, self.backward] if self.incoming else [self.forward]
 
     def forward(self) -> None:
         if self._allocate:
@@ -146,7 +146,7 @@ class Call:
             return
         leaves = self.outputs()
         by_name, outputs, incoming = dict(leaves), [], []
-        for name, position, values in self._incoming:
+        for name, position, values in self.incoming:
             y = by_name.get(name, leaves[position][1] if position < len(leaves) else None)
             if isinstance(y, Tensor) and y.requires_grad:
                 outputs.append(y)

@@ -88,7 +88,7 @@ def of_the_layout(names: Sequence[str], shapes: Sequence[Sequence[int]]) -> Iter
                     f"It would be right if {who}{' and the output' * outputs_too} had axes "
                     f"{i} and {j} swapped{example}.",
                     hint,
-                    functools.partial(_swapped, group, i, j, len(shape) * outputs_too),
+                    functools.partial(_swapped, group, len(shapes), i, j, len(shape) * outputs_too),
                     alters=False,
                 )
 
@@ -158,7 +158,9 @@ class _OtherGelu(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def _swapped(positions: Sequence[int], i: int, j: int, rank: int, model: nn.Module) -> Forward:
+def _swapped(
+    positions: Sequence[int], inputs: int, i: int, j: int, rank: int, model: nn.Module
+) -> Forward:
     """Outputs with `rank` axes are written with the same mistake."""
 
     def miswritten(y: Tensor) -> Tensor:
@@ -171,6 +173,8 @@ def _swapped(positions: Sequence[int], i: int, j: int, rank: int, model: nn.Modu
             lambda x: slips.read_swapped(x, i, j) if next(count) in positions else x,
             (args, kwargs),
         )
+        if next(count) != inputs:
+            raise LookupError("some inputs lie inside an object, so their positions are not known")
         return tree_map_only(Tensor, miswritten, [y for _, y in flatten(model(*args, **kwargs))])
 
     return forward

@@ -127,7 +127,13 @@ class ReferenceHost(ModelHost):
         setup.seed(setup.WEIGHT_SEED)
         with whose(user=True), self._steps.recording.on(model):
             result = model(*args, **kwargs)
-        return traced(self._steps.recording.values, list(flatten(result)))
+        found, recording = list(flatten(result)), self._steps.recording
+        used = recording.sources([y for _, y in found[command.output :][:1]])
+        values = [
+            value if number in used else value.model_copy(update={"computes": False})
+            for number, value in enumerate(recording.values)
+        ]
+        return traced(values, found)
 
     def find_mistakes(self, command: m.FindMistakes) -> m.Mistakes:
         template, layouts = Template.load(command.arguments.template), command.arguments.tensors

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from kbench.protocol.messages import MAX_VALUES, Value
-from kbench.protocol.sketch import sketch
+from kbench.protocol.sketch import ancestry, sketch
 from kbench.worker.setup import PROBLEM_FILE
 
 PRODUCTS = ("linear", "matmul", "mm", "bmm")
@@ -23,6 +23,7 @@ _SUMS = ("sum", "mean", "norm", "vector_norm", "mse_loss", "smooth_l1_loss", "kl
 _MOVES = ("contiguous", "clone", "reshape", "flatten", "to", "float", "type_as")
 _INPUT = -1  # As a step's number.
 _LONGEST_LINE = 90
+_MOST_PARTS = 8  # Of a step that gives several tensors.
 
 
 @dataclass(frozen=True)
@@ -126,11 +127,25 @@ class Recording(TorchFunctionMode):
                 computes=not moves,
                 terms=_terms(step, given[0], y),
             )
-            self._origins.update(dict.fromkeys(made, len(self.values)))
+            written = [base] * (shared and not moves)  # Through a view.
+            if shared and not moves and self._origins.get(base, _INPUT) != _INPUT:
+                value.parents.append(self._origins[base])
+            self._origins.update(dict.fromkeys([*made, *written], len(self.values)))
             self.values.append(value)
             if not moves:
                 self._study(call, step, y, label)
+            for part in made[1 : min(_MOST_PARTS, MAX_VALUES - len(self.values))]:
+                fields = {"elements": part.numel(), "sketch": sketch(part), "modules": []}
+                fields |= {"parents": [self._origins[part]], "computes": False}
+                self._origins[part] = len(self.values)
+                self.values.append(value.model_copy(update=fields))
         return result
+
+    def sources(self, result: object) -> set[int]:
+        """The steps that lead to it. With all of them, if the recording ended early."""
+        if len(self.values) >= MAX_VALUES - _MOST_PARTS:
+            return set(range(len(self.values)))
+        return ancestry(self.values, {self._origins.get(y, _INPUT) for y in tensors_in(result)})
 
     def _label(self, step: Step) -> str:
         path, module = self._modules[-1] if self._modules else ("", None)

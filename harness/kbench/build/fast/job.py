@@ -22,4 +22,5 @@ class FastJob(Job):
         if not self.light:
             return [], []
         trim = f"-Wl,--gc-sections,--version-script={NATIVE / 'exports.map'}"
-        return [str(self.light.runtime), trim], [f"-L{self.light.stand_ins}", "-Wl,--no-as-needed"]
+        objects = [str(self.light.runtime), str(self.light.crash_handler), trim]
+        return objects, [f"-L{self.light.stand_ins}", "-Wl,--no-as-needed"]

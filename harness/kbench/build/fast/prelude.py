@@ -41,6 +41,10 @@ class Light:
         return self.folder / "runtime.o"
 
     @property
+    def crash_handler(self) -> Path:
+        return self.folder / "crash.o"
+
+    @property
     def search_first(self) -> list[str]:
         """Empty files in place of the headers that it contains, as `#pragma once` is lost."""
         return ["-isystem", str(self.folder / "included")]
@@ -142,7 +146,8 @@ def _make_light(host: Machine, workspace: Workspace) -> None:
 
     definitions = workspace.write("runtime.ii", outlined.definitions)
     products = {
-        "runtime.o": ["-O1", "-w", "-ffunction-sections", "-fdata-sections", "-c", definitions]
+        "runtime.o": ["-O1", "-w", "-ffunction-sections", "-fdata-sections", "-c", definitions],
+        "crash.o": ["-O1", "-c", str(NATIVE / "kbench/crash.cpp")],
     }
     for level in _LEVELS:
         wrapper = workspace.write(f"light{level}.h", '#include "outlined.h"\n')

@@ -10,6 +10,7 @@ from kbench.errors import MachineError, UsageError
 from kbench.frontends.agent import trajectory as trajectories
 from kbench.frontends.agent.trajectory import TRAJECTORIES, TRAJECTORY, Outcome, Trajectory
 from kbench.frontends.batch.folder import VERDICTS
+from kbench.schema.request import Request
 from kbench.schema.verdict import Verdict
 from kbench.storage import store
 
@@ -49,9 +50,9 @@ class Folder:
         content = verdict.model_dump_json(indent=1)
         store.write_atomically(self.path / TURNS / f"{verdict.id}.json", content)
 
-    def keep(self, trajectory: Trajectory, verdict: Verdict, source: str) -> None:
+    def keep(self, trajectory: Trajectory, verdict: Verdict, request: Request) -> None:
         """Replace the stored run. After a kill at any step, `load` restores the one on record."""
-        store.save(verdict, source, self._staged)
+        store.save(verdict, request.source, self._staged, request)
         if trajectory.kept:
             with self._writing(), contextlib.suppress(FileNotFoundError):
                 (self._verdicts / trajectory.kept.id).rename(self._staged / trajectory.kept.id)

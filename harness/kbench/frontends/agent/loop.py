@@ -117,7 +117,7 @@ class _Attempt:
         if trajectory.kept is None and (trajectory.turns or trajectory.stop):
             # Else a report would leave the sample out of its count.
             request = self._scope.request(conversation.last_code(trajectory), self._scope.bound)
-            self._folder.keep(trajectory, self._judge(request), request.source)
+            self._folder.keep(trajectory, self._judge(request), request)
         self._folder.save(trajectory)
 
     def _take_turn(self) -> Stop | None:
@@ -219,7 +219,7 @@ class _Attempt:
         top = max(outcomes, key=lambda outcome: outcome.merit)
         turn.status, turn.speedup, turn.ranked = top.status, top.speedup, top.ranked
         if leads(verdict):
-            self._folder.keep(trajectory, reported, request.source)
+            self._folder.keep(trajectory, reported, request)
 
     def _judge(self, request: Request) -> Verdict:
         model, sample = self._trajectory.model, self._trajectory.sample

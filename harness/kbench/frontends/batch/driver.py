@@ -66,12 +66,13 @@ def run(
         tally.kept = len(found) - len(waiting)
         watch(tally, None)
         try:
-            for outcome, source in _judge(waiting, executor):
+            for outcome, request in _judge(waiting, executor):
                 if isinstance(outcome, Skipped):
                     tally.skipped.append(outcome)
                     listed[outcome.problem, outcome.name].fault = str(outcome.error)
                 else:
-                    store.save(outcome, source, folder.verdicts)
+                    assert request
+                    store.save(outcome, request.source, folder.verdicts, request)
                     tally.statuses[outcome.status] += 1
                 tally.seconds, tally.retries = time.monotonic() - began, len(retries)
                 watch(tally, outcome)
@@ -138,19 +139,19 @@ def _outdated(sample: samples.Sample, job: Job) -> bool:
 
 def _judge(
     waiting: Sequence[Job | Skipped], executor: Executor
-) -> Iterator[tuple[Verdict | Skipped, str]]:
-    """Each outcome as it comes, with the source that was judged."""
+) -> Iterator[tuple[Verdict | Skipped, Request | None]]:
+    """Each outcome as it comes, with the request that was judged."""
 
-    def judge(job: Job) -> tuple[Verdict, str]:
+    def judge(job: Job) -> tuple[Verdict, Request]:
         source, options = job.read(), executor.options
         request = Request(source=source, problem=job.problem, name=job.name, options=options)
-        return executor.evaluate(request), source
+        return executor.evaluate(request), request
 
-    yield from ((item, "") for item in waiting if isinstance(item, Skipped))
+    yield from ((item, None) for item in waiting if isinstance(item, Skipped))
     jobs = by_problem((job for job in waiting if isinstance(job, Job)), lambda j: j.problem_name)
     for job, result in executor.map(judge, jobs):
         if isinstance(result, KbenchError):
-            yield Skipped(job.name, job.problem_name, result), ""
+            yield Skipped(job.name, job.problem_name, result), None
         else:
             yield result
 

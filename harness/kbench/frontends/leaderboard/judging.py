@@ -107,7 +107,7 @@ class Judge:
         else:
             result = entry_of(verdict)
             if keep:
-                folder = store.save(verdict, solution.source, self.runs)
+                folder = store.save(verdict, solution.source, self.runs, request)
                 self.new.append(stored.summarise(verdict, folder, self.runs))
         if self._report:
             self._report(solution, result)

@@ -141,11 +141,11 @@ class Jobs:
         query = "SELECT id FROM jobs WHERE state = 'done' AND request IS NOT NULL"
         return [id for (id,) in self._run(query)]
 
-    def unstored(self, id: str) -> tuple[Verdict, str] | None:
-        """The whole verdict and the source of a job whose run has yet to be stored."""
+    def unstored(self, id: str) -> tuple[Verdict, Request] | None:
+        """The whole verdict and the request of a job whose run has yet to be stored."""
         query = "SELECT verdict, request FROM jobs WHERE id = ? AND state = 'done'"
         for verdict, request in self._run(f"{query} AND request IS NOT NULL", id):
-            return Verdict.model_validate_json(verdict), Request.model_validate_json(request).source
+            return Verdict.model_validate_json(verdict), Request.model_validate_json(request)
         return None
 
     def mark_stored(self, id: str) -> None:

@@ -82,7 +82,7 @@ def serve_stdio(
     def judge_and_store(request: Request, cancel: threading.Event) -> Verdict:
         verdict = Executor().evaluate(request, cancel=cancel)
         try:
-            store.save(verdict, request.source, runs)
+            store.save(verdict, request.source, runs, request)
         except KbenchError as error:  # Clients start servers in folders that are not writable.
             warn(str(error))
         return verdict

@@ -201,9 +201,9 @@ class Queue:
         """What cannot be stored now is still served, and is stored by the next server."""
         try:
             if run := self._jobs.unstored(id):
-                verdict, source = run
+                verdict, request = run
                 if not (self._runs / verdict.id).exists():
-                    store.save(verdict, source, self._runs)
+                    store.save(verdict, request.source, self._runs, request)
                 self._jobs.mark_stored(id)
         except KbenchError as error:
             _log.error("%s", error)

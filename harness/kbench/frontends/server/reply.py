@@ -75,7 +75,7 @@ def for_page(lines: list[str], page: int) -> Reply:
 
 def _gist(verdict: Verdict) -> dict[str, Any]:
     """The verdict with what matters most at the head of each list, where a cut spares it."""
-    gist = verdict.model_dump(mode="json", exclude={"seed"})
+    gist = verdict.model_dump(mode="json", exclude={"seed", "failed_draws"})
     gist["feedback"].sort(key=lambda item: _LEVELS.index(item["level"]))
     gist["cases"].sort(key=lambda case: case["result"] == "passed")
     for case in gist["cases"]:

@@ -20,7 +20,7 @@ from kbench.judge.workers.model import RemoteModel
 from kbench.judge.workers.worker import Raised, TimedOut, WorkerFault
 from kbench.schema.feedback import Failed, note, warning
 from kbench.schema.problem import Shape
-from kbench.schema.verdict import Case, Feedback, OutputErrors
+from kbench.schema.verdict import Case, Draws, Feedback, OutputErrors
 
 # The second draw meets the memory that the first freed.
 _STOCK_DRAWS = {"kbench": 2, "kernelbench": 5, "flashinfer": 3, "sol-execbench": 10, "gpumode": 2}
@@ -40,6 +40,7 @@ class Checks:
         self.remarks: list[Feedback] = []
         self.workloads, self._origin = Workloads(problem.problem), problem.problem.origin
         self.stock_passed: bool | None = None
+        self.failed_draws: Draws | None = None
         self.signed: Plan | None = None  # The case with mixed signs, if the reference takes it.
         self.stock: dict[str, tuple[Call, Call]] = {}  # For each shape: both sides' claims.
         self.failed_on: tuple[Plan, Inputs] | None = None
@@ -131,7 +132,12 @@ class Checks:
                 first = fault.feedback[0]
                 self.workloads.failed(plan.shape.name, first.code, first.message)
             case.result = "failed"
-            self.failed_on = self.failed_on if self._decided else (plan, inputs)
+            if not self._decided:
+                self.failed_on = (plan, inputs)
+                labels = [drawn.label for drawn in (*self._earlier, inputs)]
+                self.failed_draws = Draws(
+                    shape=plan.shape.name, labels=labels, changes=[*plan.changes]
+                )
             raise
         if case.result == "passed":
             self.workloads.passed(plan.shape.name)

@@ -71,7 +71,7 @@ class Inquiry:
 
     def _trace(self, model: RemoteModel) -> Traced | None:
         with contextlib.suppress(*_HARMLESS):
-            return None if model.worker.broken else model.trace(self._inputs)
+            return None if model.worker.broken else model.trace(self._inputs, self._position)
         return None
 
     def _mistake(self, first_step: int, traced: bool) -> Pattern | None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from kbench.judge.feedback.patterns import Pattern
 from kbench.protocol.messages import Value
-from kbench.protocol.sketch import distance
+from kbench.protocol.sketch import ancestry, distance
 
 MAX_NAMED = 4
 
@@ -28,9 +28,7 @@ def find(
 ) -> Parting:
     """`inputs` are the sketches of the call's."""
     twins = [_twins(value, reference, tolerance) for value in solution]
-    right = {number for found in twins for number in found}
-    for number in reversed(range(len(reference))):  # What a right value was made of is right too.
-        right |= set(reference[number].parents) if number in right else set()
+    right = ancestry(reference, {number for found in twins for number in found})
     lost = [n for n, step in enumerate(reference) if step.computes and n not in right]
     if not lost:
         return Parting(len(reference))
@@ -74,10 +72,7 @@ def _twins(value: Value, reference: Sequence[Value], tolerance: float) -> list[i
 
 def _is_computed(number: int, reference: Sequence[Value]) -> bool:
     """Else it is only a view of an input."""
-    steps = {number}
-    for earlier in reversed(range(number + 1)):
-        steps |= set(reference[earlier].parents) if earlier in steps else set()
-    return any(reference[n].computes for n in steps)
+    return any(reference[n].computes for n in ancestry(reference, {number}))
 
 
 def _first_module(

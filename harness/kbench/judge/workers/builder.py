@@ -52,6 +52,9 @@ class Builder:
     def locate(self, places: list[session.Place]) -> list[session.Place]:
         return self._ask(session.Places(places=places), session.Places).places
 
+    def crashed_line(self, output: str) -> int | None:
+        return self._ask(session.LocateCrash(output=output[-20000:]), session.Located).line
+
     def _ask(self, command: Message, kind: type[Kind]) -> Kind:
         with self._turns.waiting(), self._mutex:
             try:

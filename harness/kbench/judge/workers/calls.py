@@ -29,6 +29,7 @@ class Inputs:
     tensors: list[Tensor]
     widenable: tuple[int, ...] = ()
     fixed: bool = False
+    label: str = ""  # From which its seed was derived.
     differentiate: bool = False
     # For a backward pass: flat random values under the name and position of each output.
     output_gradients: list[tuple[str, int, Tensor]] = field(default_factory=list)

@@ -129,9 +129,9 @@ class RemoteModel:
         self.construct(inputs.weights)
         return m.Arguments(template=inputs.template, tensors=self.hand_over(inputs.tensors))
 
-    def trace(self, inputs: Inputs) -> m.Traced:
+    def trace(self, inputs: Inputs, output: int) -> m.Traced:
         """Its claim of the values in one forward pass."""
-        return self.worker.ask(m.Trace(arguments=self.arguments(inputs)), m.Traced)
+        return self.worker.ask(m.Trace(arguments=self.arguments(inputs), output=output), m.Traced)
 
     def release(self) -> None:
         """Free all that is held for this side but its model."""

@@ -10,6 +10,7 @@ from kbench.errors import MachineError, UsageError
 from kbench.frontends.cli import options as shared
 
 if TYPE_CHECKING:
+    from kbench.schema.request import Request
     from kbench.schema.verdict import Verdict
 
 
@@ -74,9 +75,9 @@ def submit(
     if entry and str(solution) == "-":
         raise UsageError("--entry needs a file or a folder.")
     if server is None:
-        verdict, source = _judge_here(solution, entry, problem, options)
+        verdict, request = _judge_here(solution, entry, problem, options)
     else:
-        verdict, source = _judge_at(server, solution, entry, problem, options)
+        verdict, request = _judge_at(server, solution, entry, problem, options)
 
     if as_json:  # Shown before it is stored, so that a full disk does not lose it.
         print(verdict.model_dump_json(indent=1), flush=True)
@@ -88,18 +89,20 @@ def submit(
         view.show(Console(), verdict, kernels=profile)
     folder = runs / verdict.id
     try:
-        store.save(verdict, source, runs)
+        store.save(verdict, request.source, runs, request)
     except MachineError:
         if not os.path.exists(folder / store.VERDICT):  # Else the server shares our runs.
             raise
     if not as_json:
         print(f"Stored in {folder}" + f", with {store.NCU_REPORT}" * bool(verdict.ncu_report))
+        if (folder / store.REPRO).exists():
+            print(f"To debug it, without the sandbox: python {folder / store.REPRO}")
     raise Exit(0 if verdict.ok else 1)
 
 
 def _judge_here(
     solution: Path, entry: str | None, problem: str | None, options: dict[str, Any]
-) -> "tuple[Verdict, str]":
+) -> "tuple[Verdict, Request]":
     from kbench.formats import files
     from kbench.frontends.cli import progress
     from kbench.frontends.executor import Executor
@@ -110,12 +113,12 @@ def _judge_here(
     else:
         request = Request.from_file(solution, problem, entry=entry, **options)
     with progress.live() as report:
-        return Executor().evaluate(request, report), request.source
+        return Executor().evaluate(request, report), request
 
 
 def _judge_at(
     server: str, solution: Path, entry: str | None, problem: str | None, options: dict[str, Any]
-) -> "tuple[Verdict, str]":
+) -> "tuple[Verdict, Request]":
     from kbench.formats import catalog, files
     from kbench.frontends.cli import progress
     from kbench.frontends.server import remote
@@ -149,4 +152,4 @@ def _judge_at(
             name=read.name,
             **chosen,
         )
-    return verdict, read.source
+    return verdict, read
