@@ -4,12 +4,13 @@ import contextlib
 import linecache
 import math
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
@@ -57,6 +58,19 @@ def line_in(file: str) -> FrameType | None:
     return frame
 
 
+@contextlib.contextmanager
+def hooked(
+    modules: Iterable[nn.Module], enter: Callable[..., None], leave: Callable[..., None]
+) -> Iterator[None]:
+    """These hooks come after the model's own, and so see what a module's caller gets."""
+    with contextlib.ExitStack() as hooks:
+        for module in modules:
+            if not isinstance(module, ScriptModule):  # It takes none.
+                hooks.enter_context(module.register_forward_pre_hook(enter))
+                hooks.enter_context(module.register_forward_hook(leave))
+        yield
+
+
 class Replacing(TorchFunctionMode):
     """Calls are numbered in order, whatever they return."""
 
@@ -91,19 +105,15 @@ class Recording(TorchFunctionMode):
         paths = {module: path for path, module in model.named_modules() if path}
 
         def enter(module: nn.Module, _: object) -> None:
-            self._modules.append((paths.get(module, ""), module))
+            self._modules.append((paths[module], module))
 
         def leave(module: nn.Module, _: object, result: object) -> None:
             path, _ = self._modules.pop()
             for y in tensors_in(result)[:1]:
-                if path and (number := self._origins.get(y, _INPUT)) != _INPUT:
+                if (number := self._origins.get(y, _INPUT)) != _INPUT:
                     self.values[number].modules.append(path[:500])
 
-        with (
-            nn.modules.module.register_module_forward_pre_hook(enter),
-            nn.modules.module.register_module_forward_hook(leave),
-            self,
-        ):
+        with hooked(paths, enter, leave), self:
             yield
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -153,7 +163,7 @@ class Recording(TorchFunctionMode):
             return f"`{path}` ({type(module).__name__})"[:500]
         frame = line_in(PROBLEM_FILE)
         line = linecache.getline(frame.f_code.co_filename, frame.f_lineno) if frame else ""
-        line = line.partition("  #")[0].strip()
+        line = line.partition(" #")[0].strip()
         quoted = f" in `{line}`" * (0 < len(line) <= _LONGEST_LINE)
         return f"the `{step.name}`{quoted}{f' of `{path}`' * bool(path)}"[:500]
 

@@ -20,7 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from kbench.protocol.messages import MAX_VALUES, Value
 from kbench.protocol.sketch import sketch
 from kbench.schema.solution import MAIN_FILE
-from kbench.worker.steps import line_in, tensors_in
+from kbench.worker.steps import hooked, line_in, tensors_in
 
 _ALLOCATES = re.compile(r"(new_)?(empty|zeros|ones|full)(_like|_strided)?")
 _COMPOUND = (ast.FunctionDef, ast.ClassDef, ast.For, ast.While, ast.If, ast.With, ast.Try)
@@ -45,14 +45,11 @@ class Trail:
 
         def leave(module: nn.Module, _: object, result: object) -> None:
             given, frame = self._given.pop(), line_in(MAIN_FILE)
-            for y in tensors_in(result)[: module in paths]:
+            for y in tensors_in(result)[:1]:
                 path, line = paths[module][:400], frame.f_lineno if frame else None
                 self._note(y, f"`{path}`", line, modules=[path], given=given)
 
-        with (
-            nn.modules.module.register_module_forward_pre_hook(enter),
-            nn.modules.module.register_module_forward_hook(leave),
-        ):
+        with hooked(paths, enter, leave):
             sys.settrace(self._follow)
             try:
                 yield

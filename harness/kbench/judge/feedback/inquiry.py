@@ -23,6 +23,7 @@ from kbench.protocol.messages import Traced, Vary
 from kbench.protocol.sketch import distance, sketch
 
 _HARMLESS = (WorkerFault, ProblemError, torch.OutOfMemoryError)
+MAX_REPEATED_US = 10e6
 _NOISE = 1e-6  # What the order of atomic additions can change.
 _VARIES = Pattern(
     "A second call on the same input gave other values.",
@@ -51,7 +52,8 @@ class Inquiry:
     def findings(self) -> list[Pattern]:
         """A known mistake says all. Else the place in the model comes before what values show."""
         evidence, plain = self._evidence, patterns.plain_cause(self._evidence)
-        own = None if self._problem.sequence_length else self._trace(self._solution)
+        slow = sum(self._trial.actual.stopwatch_us) > MAX_REPEATED_US
+        own = None if slow or self._problem.sequence_length else self._trace(self._solution)
         again = next(iter(own.outputs[self._position :]), []) if own else []
         gap = distance(again, self._sketch)
         varies = bool(again) and not plain and gap > max(self._error / 10, _NOISE)
