@@ -94,7 +94,7 @@ def _first_module(
         return Pattern(
             f"{value.name} is the first module whose output differs from the reference's, "
             f"though its input is one of the reference's values{_line(value)}.",
-            f"Check what {value.name} computes and is given, against {reference[lost[0]].name}.",
+            f"Check what it computes, and its weights, from {reference[lost[0]].name} on.",
             line=value.line,
         )
     return None
