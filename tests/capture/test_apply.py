@@ -146,6 +146,28 @@ def test_gradients_are_judged_and_reach_the_models_own_parameters():
     assert not applied.calls["Gated"].original
 
 
+@torch.no_grad()
+def test_a_folder_that_imports_late_goes_into_a_model_under_autocast():
+    net = Net()
+    with kbench.capture(net, classes=Gated) as found, torch.autocast("cpu"):
+        expected = net(X)
+    Path("mine").mkdir()
+    Path("mine/offsets.py").write_text("def add(y, shift):\n    return y + shift\n")
+    Path("mine/solution.py").write_text(
+        "class ModelNew(Model):\n    def forward(self, x, shift):\n"
+        "        from offsets import add\n"
+        "        assert not torch.is_autocast_enabled('cpu')\n"
+        "        return add(super().forward(x)[0], shift)\n"
+    )
+    source = kbench.Request.from_file("mine", found.problems["Gated"]).source
+    applied = kbench.apply(net, submitted(found.problems["Gated"], source))
+    for _ in range(2):
+        with torch.autocast("cpu"):
+            assert torch.equal(net(X), expected)
+    net(X)
+    assert applied.calls["Gated"] == swap.Counts(6, {swap.AUTOCAST: 3})
+
+
 def test_the_library_that_the_judge_built_is_loaded(capsys):
     model, loader = torch.nn.Sequential(torch.nn.Tanh()), cpp_extension.load_inline
     with kbench.capture(model) as found:

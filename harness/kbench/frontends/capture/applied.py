@@ -96,7 +96,7 @@ def apply(
             + f" ({left} more are not as they were captured)" * bool(left)
             + ". Its code now runs outside the sandbox, and can do all that you can."
         )
-        with instances.own_random_state():
+        with instances.constructing():
             run.load()
         own = counts.setdefault(name, Counts())
         swaps += [Swap(module, run, own, structure) for module, structure in modules.items()]

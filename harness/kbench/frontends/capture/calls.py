@@ -69,6 +69,14 @@ def _spelled(part: Any) -> str:
     return repr(part[1])
 
 
+def autocast() -> tuple[str, str] | None:
+    """The device and the type of the autocast that is in force."""
+    for device in ("cuda", "cpu"):
+        if torch.is_autocast_enabled(device):
+            return device, str(torch.get_autocast_dtype(device))
+    return None
+
+
 def tensors(value: Any) -> Iterator[Tensor]:
     """In the order in which the judge compares them."""
     if isinstance(value, Tensor):

@@ -138,6 +138,8 @@ def _read(source: str, code: Code) -> list[str]:
     code.words |= {node.attr for node in attributes}
     code.words |= {n.value for n in nodes if isinstance(n, ast.Constant) and type(n.value) is str}
     code.passes_self |= sum(getattr(node, "id", "") == "self" for node in nodes) > len(own)
+    decorators = [d for node in nodes for d in getattr(node, "decorator_list", ())]
+    code.passes_self |= any(not hasattr(builtins, ast.unparse(d)) for d in decorators)
     code.own |= set(own)
     return own
 

@@ -20,7 +20,10 @@ Column = Mapping[int, Node]  # One place in the constructor, by the variants tha
 
 
 class Classes:
-    def __init__(self, structures: Sequence[Structure], cache: str | None) -> None:
+    def __init__(
+        self, structures: Sequence[Structure], cache: str | None, autocast: tuple[str, str] | None
+    ) -> None:
+        self._autocast = autocast
         self._cache, self._root = cache, structures[0].root.cls
         self._nodes: dict[type, dict[Node, None]] = defaultdict(dict)
         self._methods: dict[type, dict[str, str]] = defaultdict(dict)
@@ -66,6 +69,9 @@ class Classes:
                 raise Unfit("it has both a cache and a method called compute")
             forward = methods.pop("forward").replace("def forward(", "def compute(", 1)
             methods = {"forward": kv_cache.FORWARD.format(name=self._cache), "": forward} | methods
+        if cls is self._root and self._autocast and "forward" in methods:
+            decorator = '@torch.autocast("{}", {})\n'.format(*self._autocast)
+            methods["forward"] = decorator + methods["forward"]
         head = joined("def __init__(", ["self", *constructor.arguments], "):")
         members = [f"{head}\n{indented(chr(10).join(['super().__init__()', *body]))}"]
         text = "\n\n".join([*members * bool(body), *methods.values()]) or "pass"

@@ -37,6 +37,13 @@ def own_random_state() -> Iterator[None]:
         numpy.random.set_state(states[1])
 
 
+@contextlib.contextmanager
+def constructing() -> Iterator[None]:
+    """As in the judge, whatever the caller is in the middle of."""
+    with own_random_state(), torch.inference_mode(False), torch.no_grad():
+        yield
+
+
 class Uninitialised(TorchFunctionMode):
     """Skips random initialisation, and notes the storages whose values anything has used."""
 

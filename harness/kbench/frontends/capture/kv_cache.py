@@ -44,13 +44,19 @@ def read(cache: Any, index: int) -> tuple[Tensor, ...]:
     if index >= len(cache.layers):
         return ()
     layer = cache.layers[index]
-    if type(layer).__name__ != "DynamicLayer":
+    if type(layer).__name__ not in ("DynamicLayer", "DynamicSlidingWindowLayer"):
         raise Unfit(f"it is given a cache with a {type(layer).__name__}, not a DynamicLayer")
+    if getattr(layer, "record_past", False):
+        raise Unfit("it is given a cache that keeps more than its window")
     return (layer.keys, layer.values) if layer.get_seq_length() else ()
 
 
-def write(cache: Any, index: int, keys: Tensor, values: Tensor, *, was_empty: bool) -> None:
-    if was_empty:
-        cache.update(keys, values, index)
+def write(
+    cache: Any, index: int, earlier: tuple[Tensor, ...], keys: Tensor, values: Tensor
+) -> None:
+    """`earlier` is what `read` gave, and the others are those two, extended."""
+    if earlier and type(layer := cache.layers[index]).__name__ == "DynamicLayer":
+        layer.keys, layer.values = keys, values
     else:
-        cache.layers[index].keys, cache.layers[index].values = keys, values
+        known = earlier[0].shape[-2] if earlier else 0
+        cache.update(keys[..., known:, :], values[..., known:, :], index)

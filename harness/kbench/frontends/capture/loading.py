@@ -64,6 +64,11 @@ class Run:
             )
         self._home, self._problem = _find_problem(verdict, problems)
         self.manifest = store.read(self._home / manifest.FILE, manifest.Manifest)
+        if (autocast := self.manifest.autocast) and autocast[0] != verdict.machine.device:
+            raise UsageError(
+                f"The run {self.folder} was judged on {verdict.machine.device}, where the "
+                f"problem's autocast for {autocast[0]} does nothing. Submit it with that --device."
+            )
         passed = {case.name for case in verdict.cases if case.result == "passed"}
         self.calls = [call for call in self.manifest.calls if passed.issuperset(call.cases)]
         if not self.calls:
@@ -88,6 +93,13 @@ class Run:
             (self._files / name).parent.mkdir(parents=True, exist_ok=True)
             (self._files / name).symlink_to(self._home / name)
         self._paths = [str(self._files / main.parent), str(self._files)]
+        code = [Path(name) for name in (*contents, *self._problem.data) if name.endswith(".py")]
+        self._tops = {
+            (self._files / name).relative_to(folder).parts[0].removesuffix(".py")
+            for name in code
+            for folder in self._paths
+            if name != Path(solution.main) and (self._files / name).is_relative_to(folder)
+        }
         self._own_modules: dict[str, ModuleType] = {}
         root = ModuleType(f"kbench_files_{next(_NUMBERS)}")
         root.__path__, sys.modules[root.__name__] = [str(self._files)], root
@@ -111,10 +123,13 @@ class Run:
     def as_in_the_judge(self) -> Iterator[None]:
         """Its builds come from kbench's cache, and its files hide modules of the same names."""
         loaders, path = (cpp_extension.load_inline, cpp_extension.load), sys.path.copy()
-        tops = {file.stem for folder in self._paths for file in Path(folder).iterdir()}
 
         def take_modules() -> dict[str, ModuleType]:
-            names = [name for name in sys.modules if name.partition(".")[0] in tops]
+            names = [
+                name
+                for name in (sys.modules if self._tops else ())
+                if name.partition(".")[0] in self._tops
+            ]
             return {name: sys.modules.pop(name) for name in names}
 
         hidden = take_modules()
@@ -122,12 +137,12 @@ class Run:
         sys.path[:0] = self._paths
         extensions.install(self._library)
         try:
-            with contextlib.chdir(self._files), torch.inference_mode(False), torch.no_grad():
+            with contextlib.chdir(self._files):
                 yield
         finally:
             cpp_extension.load_inline, cpp_extension.load = loaders
             self._own_modules, sys.path[:] = take_modules(), path
-            sys.modules.update(hidden)
+            sys.modules.update(self._own_modules | hidden)
 
     def _library(self, claim: dict[str, Any]) -> str:
         spec, verdict = build.BuildSpec.from_json(claim), self.verdict

@@ -27,6 +27,8 @@ class Manifest(Record):
     """The argument of `get_init_inputs`, by the fingerprint of the instances that it builds."""
     cache: str | None = None
     """The argument of `forward` that is a cache of keys and values."""
+    autocast: tuple[str, str] | None = None
+    """The device and the type of the autocast that the calls ran under."""
     calls: list[Call]
 
 

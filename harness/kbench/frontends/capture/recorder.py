@@ -65,6 +65,7 @@ class Usage:
     calls: int = 0
     backward: bool = False
     cache: str | None = None
+    autocast: tuple[str, str] | None = None
     reason: str | None = None  # Why the first call that could not be recorded was not.
     seen: dict[Hashable, Seen] = field(default_factory=dict)
     timed: dict[Hashable, Timed] = field(default_factory=dict)
@@ -154,8 +155,9 @@ class Recorder:
         self, module: nn.Module, args: Any, kwargs: dict[str, Any], usage: Usage
     ) -> tuple[Hashable, Seen | None]:
         structure = self._structure(module)
-        if torch._C._is_any_autocast_enabled():
-            raise Unfit("it runs under autocast: cast the model instead")
+        if usage.seen and usage.autocast != calls.autocast():
+            raise Unfit("it runs both with and without autocast")
+        usage.autocast = calls.autocast()
         arguments = args
         if kwargs or any(map(kv_cache.is_cache, args)):
             if type(module) not in self._names:

@@ -21,7 +21,7 @@ OTHER_DEVICE = "another device"
 UNALIGNED = "a tensor that is not aligned to 16 bytes"
 GRADIENTS = "gradients that were not checked"
 COPIES = "gradients of weights that the solution has copied"
-AUTOCAST = "autocast"
+AUTOCAST = "another setting of autocast"
 OTHER_MODULE = "a module that is not as it was captured"
 _MAX_REMEMBERED = 512  # Signatures.
 
@@ -56,9 +56,9 @@ class Swap:
             self._refusal = OTHER_DEVICE
         self._no_gradients = None if self._run.verdict.backward else GRADIENTS
         if variant and not self._refusal:
-            with instances.own_random_state(), self._run.as_in_the_judge():
+            with instances.constructing(), self._run.as_in_the_judge():
                 self._instance = self._run.factory(variant).construct(module, self._device)
-            self._solution = self._instance.model.forward
+            self._solution: Any = self._first_call
             self._weights = {id(x) for x in weights.values()}
             self._held = self._own_tensors()
             self._no_gradients = self._no_gradients or (
@@ -76,6 +76,14 @@ class Swap:
         self._addresses = [(x, x.data_ptr()) for x in list(weights.values())[:1]]
         versioned = [x for x in weights.values() if not x.is_inference() and not self._refusal]
         self._versions = [(x, x._version) for x in versioned]
+
+    def _first_call(self, /, *args: Any, **kwargs: Any) -> Any:
+        """It may still import the solution's files, or ask for a build."""
+        self._solution = self._instance.model.forward
+        if self._run.manifest.autocast:
+            self._solution = functools.partial(_without_autocast, self._device.type, self._solution)
+        with self._run.as_in_the_judge():
+            return self._solution(*args, **kwargs)
 
     def _rebind(self) -> None:
         try:
@@ -128,7 +136,7 @@ class Swap:
         module, original, counts = self.module, self._original, self._counts
         names, cache_name, layer, key_of = self._names, self._cache, self._layer, calls.key
         compiling, autocast = torch.compiler.is_dynamo_compiling, torch._C._is_any_autocast_enabled
-        tracking = torch.is_grad_enabled
+        tracking, judged_autocast = torch.is_grad_enabled, self._run.manifest.autocast
 
         @functools.wraps(original)
         def forward(owner: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -161,7 +169,7 @@ class Swap:
             except (Unfit, RuntimeError):  # Such as a tensor without memory, under `vmap`.
                 route = OTHER_ARGUMENTS
             if type(route) is tuple:
-                if autocast():
+                if (judged_autocast or autocast()) and calls.autocast() != judged_autocast:
                     route = AUTOCAST
                 elif tracking() and self._no_gradients and self._refuses_gradients(arguments):
                     route = self._no_gradients
@@ -175,7 +183,7 @@ class Swap:
             leaves = _leaves(result)
             output = calls.rebuild(route[0], leaves)
             if cache is not None:
-                kv_cache.write(cache, layer, *leaves, was_empty=not arguments[cache_name])
+                kv_cache.write(cache, layer, arguments[cache_name], *leaves)
             return output
 
         return forward
@@ -185,6 +193,15 @@ def judged_device(run: Run) -> torch.device:
     if run.verdict.machine.device == "cuda" and torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device(run.verdict.machine.device)
+
+
+def _without_autocast(device: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The judge calls a solution without it: the problem's `forward` has its own."""
+    torch.set_autocast_enabled(device, False)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        torch.set_autocast_enabled(device, True)
 
 
 def _leaves(result: Any) -> Any:

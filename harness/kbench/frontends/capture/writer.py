@@ -140,7 +140,7 @@ class Writer:
 
     def _source(self) -> str:
         structures = [seen.structure for _, seen in self._variants.values()]
-        classes = Classes(structures, self._usage.cache)
+        classes = Classes(structures, self._usage.cache, self._usage.autocast)
         top = Definitions({"torch": "import torch", "nn": "from torch import nn"})
         for structure in structures:
             top.merge(structure.definitions)
@@ -192,6 +192,7 @@ class Writer:
             module=self._cls.__name__,
             variants={fingerprint: name for fingerprint, (name, _) in self._variants.items()},
             cache=self._usage.cache,
+            autocast=self._usage.autocast,
             calls=[
                 manifest.Call(
                     variant=self._variant(seen),
@@ -228,14 +229,14 @@ class Writer:
                 return list(calls.tensors((target(**given), layer.keys, layer.values)))
             return list(calls.tensors(target(**given)))
 
-        with torch.no_grad():
+        with torch.no_grad(), torch.autocast(device.type, enabled=False):
             state, versions = State(copy), [x._version for x in copy.buffers()]
             actual, again = call(copy), call(copy)
             if state.has_changed() or versions != [x._version for x in copy.buffers()]:
                 raise Unfit("it changes its own state, as batch norm does until model.eval()")
             if not _alike(actual, again):
                 raise Unfit("it is random, as dropout is until model.eval()")
-            with _in_modes(seen.training):
+            with _in_modes(seen.training), _under(self._usage.autocast):
                 expected = call(module.forward)
             if not _alike(actual, expected):
                 raise Unfit("its copied source gives other outputs, perhaps because of a hook")
@@ -269,6 +270,12 @@ def _in_modes(modes: dict[nn.Module, bool]) -> Iterator[None]:
     finally:
         for module, training in now.items():
             module.training = training
+
+
+def _under(autocast: tuple[str, str] | None) -> contextlib.AbstractContextManager[Any]:
+    if autocast is None:
+        return contextlib.nullcontext()
+    return torch.autocast(autocast[0], getattr(torch, autocast[1].removeprefix("torch.")))
 
 
 def _alike(actual: list[Tensor], expected: list[Tensor]) -> bool:
