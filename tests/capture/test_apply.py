@@ -130,7 +130,7 @@ def test_the_comparison_finds_a_solution_that_is_wrong_in_the_model(problem):
     assert not result.ok and "BEYOND" in str(result) and result.interval[0] <= result.speedup
     assert next(net.parameters()).dtype == torch.float32
     unused = applied.compare(x=X[:1], seconds=0)
-    assert not unused.ok and "No call reached" in str(unused)
+    assert not unused.ok and "No call reached" in str(unused) and "x=float32[1, 16]" in str(unused)
 
 
 def test_gradients_are_judged_and_reach_the_models_own_parameters():
@@ -166,6 +166,21 @@ def test_a_folder_that_imports_late_goes_into_a_model_under_autocast():
             assert torch.equal(net(X), expected)
     net(X)
     assert applied.calls["Gated"] == swap.Counts(6, {swap.AUTOCAST: 3})
+
+
+class Attend(torch.nn.Module):
+    def forward(self, x, mask):
+        return (x @ x.T).masked_fill(~mask, -torch.inf).softmax(-1)
+
+
+def test_a_solution_that_assumes_the_recorded_mask_does_not_pass():
+    with kbench.capture(model := Attend()) as found:
+        model(0.1 * torch.randn(16, 8), torch.ones(16, 16, dtype=torch.bool).tril())
+    source = "class ModelNew(Model):\n    def forward(self, x, mask):\n"
+    source += "        return super().forward(x, torch.ones_like(mask).tril())"
+    request = kbench.Request.from_text(source, found.problems["Attend"], device="cpu")
+    failed = [case.name for case in kbench.evaluate(request).cases if case.result == "failed"]
+    assert failed == ["16x8 varied"]
 
 
 def test_the_library_that_the_judge_built_is_loaded(capsys):

@@ -1,6 +1,7 @@
 """What capture writes. No judge is needed here."""
 
 import gc
+import operator
 import runpy
 import subprocess
 import sys
@@ -15,7 +16,7 @@ from capture.modules import Gated, Net
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kbench.errors import UsageError
-from kbench.frontends.capture import calls, code, recorder
+from kbench.frontends.capture import calls, code, instances, recorder
 from kbench.schema import stats
 from kbench.schema.verdict import Timing
 from torch import nn
@@ -75,6 +76,9 @@ def test_new_inputs_keep_statistics_strides_masks_and_indices():
     assert [y.stride() for y in new] == [y.stride() for y in batch]
     assert [torch.equal(a, b) for a, b in zip(new, batch, strict=True)] == [0, 0, 1, 0, 1]
     assert new[0].mean() == pytest.approx(3, abs=0.2) and new[0].std() == pytest.approx(2, abs=0.2)
+    other = get_inputs(varied=True)[2]
+    assert not torch.equal(other, mask) and set(other.unique().tolist()) == {-torch.inf, 0}
+    assert (other == 0).any(-1).all()
     assert new[1].min() >= 0.1 and sorted(new[3].tolist()) == list(range(64))
 
 
@@ -197,6 +201,14 @@ def test_what_is_kept_does_not_grow_with_the_calls():
     spec = kbench.Problem.from_path(found.problems["ReLU"]).spec
     assert len(spec.timed + spec.check) <= 2 * recorder.MAX_SHAPES
     assert "too many shapes" in found.rows[0].note
+
+
+def test_standard_layers_are_constructed_around_the_originals_weights():
+    def make():
+        return nn.Sequential(nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2), nn.Linear(2, 2), nn.RMSNorm(2))
+
+    made = instances.Factory(make, make).construct(original := make(), torch.device("cpu"))
+    assert made.shared and all(map(operator.is_, made.model.parameters(), original.parameters()))
 
 
 def test_bad_use_is_named():

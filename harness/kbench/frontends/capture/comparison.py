@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from kbench.errors import UsageError
 from kbench.frontends.capture import kv_cache
-from kbench.frontends.capture.swap import Counts
+from kbench.frontends.capture.swap import OTHER_ARGUMENTS, Counts
 from kbench.judge.correctness import calibration, limits
 from kbench.judge.correctness import compare as numbers
 from kbench.schema import stats, text
@@ -103,7 +103,9 @@ def compare(
         after = trial.results()
         calls = {
             name: Counts(
-                now.solution - earlier[name].solution, now.original - earlier[name].original
+                now.solution - earlier[name].solution,
+                now.original - earlier[name].original,
+                now.example,
             )
             for name, now in counts.items()
         }
@@ -131,6 +133,8 @@ def describe_calls(calls: Mapping[str, Counts]) -> Iterator[str]:
     for name, counts in calls.items():
         others = "".join(f"; {n:,} to the original for {why}" for why, n in counts.original.items())
         yield f"{name}: {counts.solution:,} calls went to the solution{others}."
+        if counts.example and counts.original[OTHER_ARGUMENTS]:
+            yield f"  Not judged, for one: {counts.example}."
 
 
 def _errors(before: Any, after: Any, exact: Mapping[str, Tensor]) -> list[list[OutputErrors]]:

@@ -13,10 +13,13 @@ from kbench.frontends.capture.code import indented, literal
 from kbench.frontends.capture.constructors import joined
 
 FILE = "recorded.safetensors"
-_POSITIONAL = re.compile(r"mask|position|freq|rotary|rope|^(cos|sin)$")
+_POSITIONAL = re.compile(r"position|freq|rotary|rope|^(cos|sin)$")
 _SAMPLED = 1 << 16
-_SOURCE = '''def get_inputs(shape={first}, recorded=False):
-    """With `recorded`, the tensors of a real call. Else new values with the same statistics."""
+_SOURCE = '''def get_inputs(shape={first}, recorded=False, varied=False):
+    """New values with the statistics that were seen, or with `recorded` those of a real call.
+
+    Masks and positions are the recorded ones unless they are `varied`.
+    """
     from pathlib import Path
 
     from safetensors import safe_open
@@ -40,6 +43,18 @@ _HELPERS = {
     return x if recorded else x[..., torch.randperm(size[-1])]""",
     "indices": """def indices(name, size, dtype, high):
     return kept(name, size, dtype) if recorded else torch.randint(high, size, dtype=dtype)""",
+    "mask": """def mask(name, size, dtype, values):  # Each row keeps one of each value that it has.
+    x, (low, high) = kept(name, size, dtype), torch.tensor(values, dtype=dtype)
+    if not varied:
+        return x
+    ends = torch.stack([x.float().argmin(-1), x.float().argmax(-1)], -1)
+    flipped = (torch.rand(size) < 0.25).scatter(-1, ends, False)
+    return torch.where(flipped, torch.where(x == high, low, high), x)""",
+    "positions": """def positions(name, size, dtype):
+    x = kept(name, size, dtype)
+    if varied and x.is_floating_point():
+        return x + (0.3 * torch.randn(size)).to(dtype)
+    return torch.randint_like(x, int(x.min().clamp(max=0)), int(x.max()) + 1) if varied else x""",
     "strided": """def strided(x, strides):
     view = torch.empty_strided(x.shape, strides, dtype=x.dtype)
     once = tuple(slice(None if stride else 1) for stride in strides)
@@ -86,6 +101,21 @@ def named(arguments: Any, names: list[str]) -> Iterator[tuple[str, Any]]:
         )
 
 
+def _mask_values(name: str, x: Tensor) -> tuple[Any, Any] | None:
+    """The two values that it may hold, if it is a mask."""
+    if x.dtype == torch.bool:
+        return False, True
+    low, high = x.min().item(), x.max().item()
+    additive = x.is_floating_point() and low <= torch.finfo(x.dtype).min / 2
+    if not (additive or "mask" in name) or not ((x == low) | (x == high)).all():
+        return None
+    if low < high:
+        return low, high
+    return (
+        (torch.finfo(x.dtype).min, 0.0) if x.is_floating_point() and high <= 0 else (0, high or 1)
+    )
+
+
 class Inputs:
     """The source of `get_inputs`, and the tensors that it reads."""
 
@@ -94,6 +124,7 @@ class Inputs:
         self._names, self._table_rows = names, table_rows
         self._shapes: dict[str, str] = {}
         self.tensors: dict[str, Tensor] = {}
+        self.variable: set[str] = set()  # The shapes that have masks or positions.
 
     def add(self, shape: str, arguments: Any, statistics: list[Statistics]) -> None:
         self._shape, self._statistics = shape, iter(statistics)
@@ -118,6 +149,7 @@ class Inputs:
         if isinstance(value, Tensor):
             self.tensors[f"{self._shape}/{name}"] = value.contiguous()
             how, *more = self._distribution(name, value, next(self._statistics))
+            self.variable |= {self._shape} if how in ("mask", "positions") else set()
             given = [str(literal(part)) for part in (name, tuple(value.shape), value.dtype)]
             text = f"{how}({', '.join([*given, *more])})"
             return text if value.is_contiguous() else f"strided({text}, {value.stride()})"
@@ -132,12 +164,16 @@ class Inputs:
         return f"({parts[0]},)" if len(parts) == 1 else joined("(", parts, ")")
 
     def _distribution(self, name: str, x: Tensor, seen: Statistics) -> list[str]:
-        if not x.numel() or x.is_complex() or _POSITIONAL.search(name):
+        if not x.numel() or x.is_complex() or (not x.dim() and not x.is_floating_point()):
             return ["kept"]
+        if x.dim() and (values := _mask_values(name, x)):
+            return ["mask", f"values={literal(values)}"]
+        if _POSITIONAL.search(name):
+            return ["positions"]
         if not x.is_floating_point():
             if rows := self._table_rows.get(self._shape):
                 return ["indices", f"high={rows}"]
-            ordered = not x.dim() or x.dtype == torch.bool or bool((x.diff() >= 0).all())
+            ordered = bool((x.diff() >= 0).all())
             return ["kept" if ordered or 0 <= x.min() <= x.max() <= 1 else "shuffled"]
         if not seen.calls or seen.low == -math.inf or torch.equal(x.double(), x.double().round()):
             return ["kept"]

@@ -19,7 +19,7 @@ from kbench.worker.weights import Draft, Weight, named_tensors
 
 _RANDOM_FILLS = ("uniform_", "normal_", "kaiming_uniform_")
 _READS_NO_VALUES = (
-    *("__get__", "size", "dim", "numel", "stride", "is_floating_point", "is_complex"),
+    *("__get__", "size", "dim", "numel", "stride", "is_floating_point", "is_contiguous"),
     *("detach", "requires_grad_", "fill_", "zero_", "constant_"),
 )
 
@@ -62,7 +62,7 @@ class Uninitialised(TorchFunctionMode):
             self.skipped.add(_storage(result))
             return result
         result = func(*args, **kwargs)
-        if name not in _READS_NO_VALUES or getattr(func, "__self__", 0) in (Tensor.T, Tensor.mT):
+        if name not in _READS_NO_VALUES:
             self.used |= {_storage(x) for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)}
         return result
 

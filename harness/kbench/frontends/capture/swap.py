@@ -33,6 +33,8 @@ class Counts:
     solution: int = 0
     original: Counter[str] = field(default_factory=Counter)
     """By the reason."""
+    example: str = field(default="", compare=False)
+    """The arguments of a call that was not judged."""
 
 
 class Swap:
@@ -114,7 +116,7 @@ class Swap:
         if any(x.device != self._device for x in tensors):
             route = OTHER_DEVICE
         elif signature not in self._judged:
-            route = OTHER_ARGUMENTS
+            route, self._counts.example = OTHER_ARGUMENTS, signature
         elif any(x.data_ptr() % 16 for x in tensors):
             route = UNALIGNED
         self._routes[key] = self._refusal or route

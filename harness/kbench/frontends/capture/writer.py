@@ -106,13 +106,6 @@ class Writer:
         if constants:
             self._save(CONSTANTS_FILE, constants)
         self._weights: dict[str, Tensor] = {}
-        spec = self._spec().model_dump(exclude_defaults=True)
-        for shape in (*spec.get("timed", ()), *spec.get("check", ())):
-            for key in shape.keys() & {"args", "init"}:
-                (inline := tomlkit.inline_table()).update(shape[key])
-                shape[key] = inline
-        (folder / "problem.toml").write_text(tomlkit.dumps(spec), encoding="utf-8")
-        (folder / manifest.FILE).write_text(self._manifest().model_dump_json(indent=1), "utf-8")
         with instances.own_random_state():
             try:
                 problem = loading.execute(source, folder / "model.py")
@@ -127,6 +120,13 @@ class Writer:
             k: x.detach().to("cpu", copy=True).contiguous() for k, x in self._weights.items()
         }
         self._save(_WEIGHTS_FILE, weights)
+        spec = self._spec().model_dump(exclude_defaults=True)
+        for shape in (*spec.get("timed", ()), *spec.get("check", ())):
+            for key in shape.keys() & {"args", "init"}:
+                (inline := tomlkit.inline_table()).update(shape[key])
+                shape[key] = inline
+        (folder / "problem.toml").write_text(tomlkit.dumps(spec), encoding="utf-8")
+        (folder / manifest.FILE).write_text(self._manifest().model_dump_json(indent=1), "utf-8")
 
     def _save(self, name: str, tensors: dict[str, Tensor]) -> None:
         try:
@@ -175,17 +175,22 @@ class Writer:
             for name, seen in self._shapes.items()
         ]
         timed = [s.model_copy(update={"calls": self._shapes[s.name].calls}) for s in shapes]
-        recorded = [
-            Shape(name=f"{s.name} recorded", args=s.args | {"recorded": True}, init=s.init)
+        others = [
+            Shape(name=f"{s.name} {kind}", args=s.args | {kind: True}, init=s.init)
             for s in shapes
+            for kind in self._kinds(s.name)
         ]
         return Spec(
             schema_version=1,
             summary=self._summary,
             backward=self._usage.backward,
             timed=timed[:MAX_TIMED],
-            check=sorted(shapes[MAX_TIMED:] + recorded, key=lambda shape: shape.init["variant"]),
+            check=sorted(shapes[MAX_TIMED:] + others, key=lambda shape: shape.init["variant"]),
         )
+
+    def _kinds(self, shape: str) -> list[str]:
+        """Its cases beside new inputs. A solution is applied to any mask, so it must read them."""
+        return ["recorded", *["varied"] * (shape in self._inputs.variable)]
 
     def _manifest(self) -> manifest.Manifest:
         return manifest.Manifest(
@@ -198,7 +203,7 @@ class Writer:
                     variant=self._variant(seen),
                     signature=seen.signature,
                     output=seen.output,
-                    cases=[name, f"{name} recorded"],
+                    cases=[name, *(f"{name} {kind}" for kind in self._kinds(name))],
                 )
                 for name, seen in self._shapes.items()
             ],
@@ -215,13 +220,14 @@ class Writer:
             self._weights.setdefault(f"{variant}/{name}", own[name])
         copy.to(device)
 
-        def call(target: Any, *, recorded: bool = True, tracked: bool = False) -> list[Tensor]:
+        def call(target: Any, kind: str = "recorded", *, tracked: bool = False) -> list[Tensor]:
             def placed(x: Tensor) -> Tensor:
                 return strided_copy(x, str(device)).requires_grad_(
                     tracked and x.is_floating_point()
                 )
 
-            given = tree_map_only(Tensor, placed, problem.get_inputs(shape, recorded))
+            drawn = problem.get_inputs(shape, kind == "recorded", kind == "varied")
+            given = tree_map_only(Tensor, placed, drawn)
             if not isinstance(given, dict):
                 return list(calls.tensors(target(*given)))
             if target is not copy and given.get(cache) is not None:
@@ -240,9 +246,13 @@ class Writer:
                 expected = call(module.forward)
             if not _alike(actual, expected):
                 raise Unfit("its copied source gives other outputs, perhaps because of a hook")
-            drawn = call(copy, recorded=False)
-            if _not_finite(drawn) > _not_finite(expected):
+            if _not_finite(call(copy, "new")) > _not_finite(expected):
                 raise Unfit("it gives NaN or infinity for new inputs with the same statistics")
+            if shape in self._inputs.variable:
+                self._inputs.variable.remove(shape)
+                with contextlib.suppress(Exception):  # The module may accept only some masks.
+                    if _not_finite(call(copy, "varied")) <= _not_finite(expected):
+                        self._inputs.variable.add(shape)
         if self._usage.backward:
             with torch.enable_grad():
                 call(copy, tracked=True)
