@@ -98,6 +98,12 @@ def test_a_named_package_can_be_imported(tmp_path):
         judge(HELPED, packages=("absent_one",))
 
 
+def test_an_error_in_another_file_is_placed(tmp_path):
+    write(tmp_path, {"solution.py": HELPED, "helper.py": HELPER.replace("relu()", "absent()")})
+    (failure, *_) = evaluate(Request.from_file(tmp_path, problem(), **CHECK)).feedback
+    assert failure.message.count("(helper.py, line 2)") == 1 and "helper.relu" in failure.excerpt
+
+
 def test_a_function_is_an_entry_point(tmp_path):
     write(tmp_path, {"src/k.py": HELPER})
     request = Request.from_file(tmp_path, problem(), entry="src/k.py::relu", **CHECK)

@@ -52,7 +52,8 @@ def read_problem(path: Path, name: str | None = None) -> Problem:
         found.add(place, record)
     if not found.shapes:
         causes = [f"{place}: {cause}" for place, cause in found.unusable.items()]
-        cause = causes[0] if causes else "no line under `workloads` or `traces` names it"
+        none = "no line under `workloads` or `traces` names it" if root else f"{WORKLOADS} is empty"
+        cause = causes[0] if causes else none
         raise ProblemError(f"{definition.name} has no workload to run in {found.root}: {cause}.")
     checked = found.distribution_case() if definition.op_type == "sampling" else []
     settings = definition.model_dump(include={"name", "op_type", "custom_inputs_entrypoint"})

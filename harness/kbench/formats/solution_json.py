@@ -79,7 +79,7 @@ def pack(record: Any, beside: Callable[[str], str | None] = lambda path: None) -
         entry=entry,
         destinations=destinations,
         problem=solution.definition,
-        name=text.printable(solution.name),
+        name=" ".join(text.printable(solution.name).split()),
         author=text.printable(solution.author),
     )
     code = texts.pop(main)

@@ -18,7 +18,8 @@ _NAN = 1e40
 
 
 def sketch(tensor: torch.Tensor) -> list[float]:
-    flat = tensor.detach().reshape(-1)
+    packed = tensor.dtype == torch.float4_e2m1fn_x2  # Torch cannot convert it.
+    flat = (tensor.view(torch.uint8) if packed else tensor.detach()).reshape(-1)
     total = torch.zeros(SIZE, dtype=torch.float64, device=flat.device)
     for number, piece in enumerate(flat.split(_ROWS * SIZE)):
         piece = (piece.real + piece.imag if piece.is_complex() else piece).double()

@@ -38,6 +38,8 @@ def describe(error: BaseException, *, fatal: bool) -> Error:
     message = str(error) if by_user else "".join(traceback.format_exception(error))
     if by_user and (in_a_kernel := _triton_error(causes, frames)):
         message, lines = in_a_kernel[0], lines + in_a_kernel[1]
+    elif by_user:
+        message += _place_in_another_file(frames)
     return Error(
         types=[f"{kind.__module__}.{kind.__name__}"[:200] for kind in type(error).__mro__[:20]],
         message=text.shorten(message, 20000),
@@ -67,3 +69,12 @@ def _triton_error(
     cause = str(said or f"{type(causes[-1]).__name__}: {causes[-1]}")
     # Without a line of the solution's own, Triton's excerpt is all that places the error.
     return (cause if lines else f"{cause}\n{causes[0]}"), lines
+
+
+def _place_in_another_file(frames: traceback.StackSummary) -> str:
+    """If the exception came from one of the files beside the solution's main file."""
+    mains = [frame.filename for frame in frames if frame.filename.endswith(MAIN_FILE)]
+    folder = mains[0].removesuffix(MAIN_FILE) if mains else None
+    own = [frame for frame in frames if folder and frame.filename.startswith(folder)]
+    name = own[-1].filename.removeprefix(folder or "") if own else MAIN_FILE
+    return "" if name.startswith("kbench_") else f" ({name}, line {own[-1].lineno})"
