@@ -11,7 +11,9 @@ import torch
 from capture.modules import Gated, Net, llama, submitted
 from kbench.errors import UsageError
 from kbench.frontends.capture import hub, swap
+from kbench.frontends.cli import app
 from torch.utils import cpp_extension
+from typer.testing import CliRunner
 
 # It packs two weights, and returns a bare tensor where the model unpacks a pair.
 PACKED = """
@@ -200,7 +202,7 @@ def test_the_library_that_the_judge_built_is_loaded(capsys):
 
 @torch.no_grad()
 def test_a_llama_goes_the_whole_way_with_its_cache():
-    model, classes = llama(), ["LlamaAttention", "LlamaMLP", "LlamaRMSNorm"]
+    model, classes = llama(), ["Linear", "LlamaAttention", "LlamaRMSNorm"]
     workloads = hub.workloads(model, batch=2, tokens=6, new_tokens=2)
     with kbench.capture(model, classes=classes) as found:
         for run in workloads.values():
@@ -210,6 +212,18 @@ def test_a_llama_goes_the_whole_way_with_its_cache():
         result = applied.compare(run, seconds=0)
         assert result.ok and all(result.calls[name].solution for name in classes), str(result)
     assert not any(counts.original for counts in applied.calls.values())
+
+
+def test_the_commands_take_a_saved_model():
+    def command(words):
+        return CliRunner().invoke(app, f"{words} --tokens 5 --generate 2 --device cpu")
+
+    llama().save_pretrained("tiny")
+    assert command("capture tiny --class LlamaRMSNorm").exit_code == 0
+    run = submitted("problems/LlamaRMSNorm")
+    done = command(f"apply tiny {run}")
+    assert done.exit_code == 0 and "LlamaRMSNorm: 10 calls went to the solution." in done.output
+    assert command(f"apply tiny {run} --batch 2").exit_code == 1
 
 
 @pytest.mark.gpu
