@@ -72,7 +72,11 @@ def _run(verdict: Verdict, task: store.Task, source: str) -> list[str]:
         seed = derive(verdict.seed, f"{shape.name}/{label}")
         drawn = reference.draw(
             m.Draw.model_validate(
-                {"arguments": shape.arguments(device), "seed": seed, "changes": draws.changes}
+                {
+                    "arguments": setting.arguments(shape, device),
+                    "seed": seed,
+                    "changes": draws.changes,
+                }
             )
         )
         inputs, late = reference.shown, derive(verdict.seed, f"gradients/{seed}")

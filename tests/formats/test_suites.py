@@ -89,7 +89,7 @@ def test_custom_stored_and_named_inputs(tmp_path):
     )
     stored = {"type": "safetensors", "path": "data/any/i.st", "tensor_key": "i"}
     folder = suites.sol(
-        tmp_path / "problem",
+        tmp_path,
         [workload(40, inputs={"x": {"type": "custom"}, "index": stored})],
         axes={"twice": {"type": "expr", "expression": "2 * rows"}, "rows": {"type": "var"}},
         inputs={
@@ -103,6 +103,7 @@ def test_custom_stored_and_named_inputs(tmp_path):
         custom_inputs_entrypoint="get_inputs",
     )
     problem = Problem.from_path(write(folder, {"i.st": save({"i": numpy.arange(40)[::-1].copy()})}))
+    (folder / "i.st").chmod(0o600)  # As safetensors saves it.
     verdict = judge(reference, problem)
     assert verdict.ok and verdict.audit == ["No output depends on input 3."], words(verdict)
     unweighted = reference.replace(" * norm_weight", "")

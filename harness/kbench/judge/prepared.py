@@ -10,7 +10,7 @@ import hashlib
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -58,6 +58,12 @@ class Setting:
         """With which constant weights are perturbed."""
         return derive(self.problem.sha256, "weights") if self.rules == "kbench" else None
 
+    def arguments(self, shape: Shape, device: str) -> dict[str, Any]:
+        """Of `get_inputs`. By other rules, constant inputs stay constant, as weights do."""
+        origin = self.problem.origin
+        stock = origin and origin.format == "sol-execbench" and self.rules != "kbench"
+        return shape.arguments(device) | ({"kbench_constants": True} if stock else {})
+
     def load_command(self, *, with_access: bool) -> m.LoadProblem:
         return m.LoadProblem(
             source=self.problem.source,
@@ -87,7 +93,8 @@ def _loaded(worker: Worker, command: m.LoadProblem) -> Worker:
     refusal = m.Library(failure="A problem cannot build extensions: use torch's operators.")
     worker.handlers[m.WantBuild] = lambda _: worker.post(refusal)
     try:
-        worker.ask(command)
+        links = {name: worker.readable(path, name) for name, path in command.links.items()}
+        worker.ask(command.model_copy(update={"links": links}))
     except BaseException:
         worker.close()
         raise
@@ -146,11 +153,8 @@ class PreparedProblem:
     ) -> Inputs:
         weights, arguments = (
             self.reference.weights(shape.init),
-            shape.arguments(self.card.device.name),
+            self.setting.arguments(shape, self.card.device.name),
         )
-        origin = self.problem.origin
-        if origin and origin.format == "sol-execbench" and self.setting.rules != "kbench":
-            arguments = arguments | {"kbench_constants": True}  # As weights stay unperturbed.
         seed = derive(secret, f"{shape.name}/{label}")
         inputs = self.reference.draw(weights, arguments, seed, changes)
         inputs = replace(inputs, label=label)

@@ -21,6 +21,7 @@ from torch.utils import cpp_extension
 
 from kbench.build import architectures
 from kbench.build.spec import MOST_FILES, BuildSpec, SourceFile, inline_spec, words
+from kbench.sandbox.policy import package_folders
 
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*([<"])([^>"\n]+)', re.MULTILINE)
 _BUILD_DIRECTORY = 10  # its position among the arguments of load_inline
@@ -132,7 +133,7 @@ def _own_headers(
 def _is_installed(path: Path) -> bool:
     """Whether the compiler will find this where it is."""
     roots = [sys.prefix, sys.base_prefix, str(Path(torch.__file__).parents[1]), "/usr"]
-    roots += [os.environ.get("CUDA_HOME") or "/usr"]
+    roots += [os.environ.get("CUDA_HOME") or "/usr", *package_folders()]
     return any(path.is_relative_to(root) for root in roots)
 
 

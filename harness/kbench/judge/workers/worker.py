@@ -1,7 +1,10 @@
 """One sandboxed process with typed calls, its time budget, and the ways in which it can fail."""
 
 import contextlib
+import os
+import secrets
 import shutil
+import stat
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self, overload
@@ -84,6 +87,21 @@ class Worker:
         self.process.close()
         self.channel.close()
         shutil.rmtree(self.folder, ignore_errors=True)
+
+    def readable(self, path: Path, name: str) -> Path:
+        """The file that a folder has under `name`, or a copy. Under root a worker is another user,
+        and safetensors, for one, saves files that only their owner can read."""
+        if os.geteuid() or not path.is_file():
+            return path
+        folders = path.parents[: len(Path(name).parts)]
+        if path.stat().st_mode & stat.S_IROTH and all(
+            folder.stat().st_mode & stat.S_IXOTH for folder in folders
+        ):
+            return path
+        copy = self.folder / f"{secrets.token_hex(8)}{path.suffix[:20]}"
+        shutil.copyfile(path, copy)
+        copy.chmod(0o444)
+        return copy
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
