@@ -164,6 +164,22 @@ def test_a_tasks_seed_gives_nothing_away(task):
     assert judge(code, task).status == "incorrect"
 
 
+def test_a_task_may_ask_for_two_functions(tmp_path):
+    reference = (
+        "import torch\nRTOL = ATOL = 0.01\n"
+        "def generate_inputs(batch, size):\n    return torch.randn(2, batch, size).cuda()\n"
+        "def reference_forward(x):\n    return x * x\n"
+        "def reference_backward(x, gradient):\n    return 2 * x * gradient\n"
+    )
+    task = "files: [{name: reference.py, source: reference.py}, {name: eval.py, source: eval.py}]\n"
+    task += "description: Define square_forward(x).\nbenchmarks: [{size: 64}]\n"
+    files = {"task.yml": task, "reference.py": reference, "eval.py": "B = 8\n"}
+    problem = Problem.from_path(write(tmp_path, files))
+    code = starter.solution_for(problem)
+    assert judge(code, problem).ok
+    assert "the backward pass is beyond" in judge(code.replace("2 * x", "x"), problem).summary
+
+
 def test_a_function_in_cpp(scaled):
     code = (
         "#include <torch/extension.h>\n"
@@ -186,7 +202,8 @@ def test_a_run_gives_scores_and_traces(tmp_path):
         driver.run(sources.find(root), folder := RunFolder(tmp_path / "run"), executor)
     run = samples.load(folder)
     verdicts = {verdict.solution.name: verdict for verdict in run.suite_verdicts()}
-    score = {s.solution: s.score for s in report.build(run).scores}
+    score = {s.solution: s.all_correct for s in report.build(run).scores}
+    assert not any(s.score for s in report.build(run).scores)  # PyTorch alone is not ranked.
     times = [[t.solution.median_us for t in verdicts[name].timings] for name in ("base", "mine")]
     assert score["mine"] == pytest.approx(numpy.divide(*times).mean())
     assert (score["base"], score["wrong"]) == (1, 0)

@@ -31,7 +31,8 @@ _BACK_ENDS = (
 )  # fmt: skip
 _NEEDS_A_CARD = re.compile(
     "not compiled with CUDA|No CUDA GPUs|no NVIDIA driver|0 active drivers|dummy base class"
-    "|cannot be accessed from Triton|Found no NVIDIA|No module named 'triton'"
+    "|cannot be accessed from Triton|Found no NVIDIA|requires CUDA support"
+    "|No module named 'triton'"
 )
 _JIT_ERRORS = re.compile(r"(triton|cutlass|tvm|tilelang)\..*(Compil|OutOfResources|PTXAS|DSL)")
 _CARD_ADVICE = {

@@ -17,11 +17,12 @@ class Score(Record):
     format: Format
     problem: str
     solution: str
-    ranked: bool
-    """The format's score also counts what kbench does not rank, such as PyTorch alone."""
     passed: int
     workloads: int
     score: float | None
+    """Null for a right solution that kbench does not rank."""
+    all_correct: float | None
+    """As the format's own tools count, which score PyTorch alone too."""
     method: str
     """How the score was found, or why there is none."""
 
@@ -46,10 +47,10 @@ def of(verdicts: Sequence[Verdict], baseline_author: str = BASELINE_AUTHOR) -> l
                 format=suite.format,
                 problem=verdict.problem.name,
                 solution=verdict.solution.name,
-                ranked=verdict.ranked,
                 passed=sum(workload.result == "passed" for workload in suite.workloads),
                 workloads=len(suite.workloads),
-                score=score,
+                score=score if verdict.ranked or not verdict.ok else None,
+                all_correct=score,
                 method=method,
             )
         )

@@ -96,10 +96,10 @@ def _scores(console: Console, report: Report) -> None:
     for format_, title in rules.NAMES.items():
         scores = [score for score in report.scores if score.format == format_]
         methods = list(dict.fromkeys(score.method for score in scores))
-        shown = table(title, "solution", "passed", "ranked", "score", "")
+        shown = table(title, "solution", "passed", "score", "all correct", "")
         for s in scores:
-            figure = "-" if s.score is None else f"{s.score:.4g}"
-            cells = (f"{s.passed}/{s.workloads}", "yes" if s.ranked else "no", figure)
+            figures = ("-" if x is None else f"{x:.4g}" for x in (s.score, s.all_correct))
+            cells = (f"{s.passed}/{s.workloads}", *figures)
             shown.add_row(
                 plain(s.problem), plain(s.solution), *cells, f"({methods.index(s.method) + 1})"
             )
