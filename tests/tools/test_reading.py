@@ -61,6 +61,32 @@ def test_an_access_inside_a_header_is_traced_to_the_solutions_own_line():
     )
 
 
+def test_what_compute_sanitizer_2025_3_printed_on_an_h200():
+    access, between_warps = sanitizer_log.reports("""========= COMPUTE-SANITIZER
+========= Invalid __global__ read of size 4 bytes
+=========     at copy+0x60 in raw.cu:19
+=========     by thread (64,0,0) in block (0,0,0)
+=========     Access to 0x7efec0800100 is out of bounds
+=========     and is 1 bytes after the nearest allocation at 0x7efec0800000 of size 256 bytes
+=========
+========= Warning: Race reported between Read access at miss+0x170 in raw.cu:8
+=========     and Write access at miss+0x190 in raw.cu:9 [4 hazards]
+""")
+    assert access.places == [Place(function="copy", file="raw.cu", line=19)]
+    assert access.address.endswith("1 bytes after the nearest allocation of size 256 bytes")
+    assert [(place.function, place.line) for place in between_warps.places] == [
+        ("miss", 8),
+        ("miss", 9),
+    ]
+    assert between_warps.accesses == ["read", "write"]
+
+
+def test_beside_wgmma_only_a_bad_access_to_global_memory_fails():
+    kernel = KERNEL + 'asm("wgmma.fence");'
+    logs = MEMCHECK, MEMCHECK.replace("__global__", "__shared__")
+    assert [describe("memcheck", log, kernel)[0].level for log in logs] == ["error", "warning"]
+
+
 def test_a_librarys_kernel_is_not_the_solutions_fault():
     assert describe("initcheck", MEMCHECK.replace("total", "gemm").replace("cuda.cu", "x.cu")) == []
 
@@ -72,7 +98,7 @@ def test_a_librarys_kernel_is_not_the_solutions_fault():
         (race("Warning"), KERNEL, "error"),
         (race("Warning"), KERNEL + " // Not volatile s; and no mbarrier.", "error"),
         (race("Warning"), KERNEL.replace("__shared__", "volatile __shared__"), "warning"),
-        (race("Error"), KERNEL.replace("__shared__", "volatile __shared__"), "error"),
+        (race("Error"), KERNEL.replace("__shared__", "volatile __shared__"), "warning"),
         (race("Warning", "mma.hpp"), KERNEL, "warning"),
         (race("Error"), KERNEL + 'asm("mbarrier.init");', "warning"),
     ],

@@ -24,7 +24,7 @@ done
 echo '========= ERROR SUMMARY: 0 errors' >>$LOG
 """
 PRELUDE = '''
-import os, time
+import os, signal, time
 KERNEL = """
 __global__ void relu(float* x) {
   x[threadIdx.x + 1] = 0;
@@ -127,6 +127,8 @@ def test_counters_reach_the_run_folder_and_a_model_even_if_the_sanitizer_is_brok
         f"""
         if under('ncu', {table!r}):
             open(os.environ['REPORT'], 'wb').write(b'NVR\\0\\xff')
+            if signal.getitimer(signal.ITIMER_REAL)[0]:  # Its time runs out at once.
+                signal.raise_signal(signal.SIGALRM)
         return x.relu()
         """,
         ncu=True,
@@ -135,6 +137,7 @@ def test_counters_reach_the_run_folder_and_a_model_even_if_the_sanitizer_is_brok
     (mocks / "compute-sanitizer").write_text(MOCK)
     assert verdict.ok and "because the tool says: Device not supported" in words(verdict)
     assert [(k.name, k.limit) for k in verdict.counters] == [("relu", "bandwidth")]
+    assert "only the first launches" in verdict.tools[-1].note
     folder = store.save(verdict, "", tmp_path)
     assert (folder / store.NCU_REPORT).read_bytes() == b"NVR\0\xff"
     assert store.load(folder).counters == verdict.counters

@@ -266,6 +266,7 @@ class Probe(Command):
     arm: Arm
     tune: bool = False  # Else Triton's autotuner launches each configuration only once.
     profiled: bool = False
+    alarm_s: float = 0  # The worker ends itself after this long, so that its tool can still report.
     poison: int | None = None  # The byte that fills the tensors which it allocates empty.
 
 

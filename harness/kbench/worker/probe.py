@@ -1,6 +1,7 @@
 """The calls that a diagnostic tool watches. Nothing of them is timed or compared."""
 
 import contextlib
+import signal
 import sys
 from collections.abc import Callable
 
@@ -29,6 +30,7 @@ def run(
     command: Probe, program: Program, view: Callable[[Layout], torch.Tensor], device: Device
 ) -> Probed:
     arm, poison = command.arm, command.poison
+    signal.setitimer(signal.ITIMER_REAL, command.alarm_s)
     if not command.tune:
         _tune_briefly()
     bands = guards.Bands(poison) if poison is not None and guards.possible() else None
@@ -40,6 +42,7 @@ def run(
             for work in call.passes:
                 work()
             device.synchronize()
+    signal.setitimer(signal.ITIMER_REAL, 0)
     if bands is None:
         return Probed()
     results = [y for _, y in (*call.outputs(), *call.gradients()) if isinstance(y, torch.Tensor)]

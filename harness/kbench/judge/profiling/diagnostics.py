@@ -25,14 +25,13 @@ _ILLEGAL_ACCESS = re.compile(
 _REPEATS = 3
 _QUICK_US = 1e6  # A longer call is not worth repeating.
 _ANSWER_S = 3
-_FAULTS = (Failed, WorkerFault, Evicted, torch.OutOfMemoryError)
+_FAULTS = (Failed, WorkerFault, Evicted, torch.OutOfMemoryError, torch.AcceleratorError)
 
 Outcome = tuple[ToolRun, list[Feedback]]
 
 
 def run(job: Job, found: Results) -> None:
     """Adds to `found`. Only a sanitizer's finding can turn a success into a failure."""
-    found.card_alone.close()
     built = found.builder.builds.kernels if found.builder else {}
     jit = _jit_kernels(found)
     found.compiled = [*built.values(), *jit][: ownership.MAX_KERNELS]
@@ -122,6 +121,7 @@ def _subject(job: Job, found: Results, cuda: list[str], jit: list[str]) -> Subje
     with turns.waiting():
         found.worker.process.close()
     turns.seat.solution, turns.seat.evicted = None, False
+    found.card_alone.close()
     problem = checks.problem
     if found.failure and checks.failed_on:
         case, inputs = str(checks.failed_on[0]), checks.failed_on[1]
@@ -148,8 +148,8 @@ def _sanitize(subject: Subject, found: Results, due: list[Tool]) -> None:
 
 def _count(subject: Subject, found: Results) -> None:
     def count() -> Outcome:
-        found.counters, found.ncu_report = ncu.run(subject)
-        return ToolRun(tool="ncu", result="passed", note=subject.case), []
+        result, found.counters, found.ncu_report = ncu.run(subject)
+        return result, []
 
     if found.failure:
         found.tools.append(ToolRun(tool="ncu", result="not_run", note="the solution is not right"))

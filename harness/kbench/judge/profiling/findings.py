@@ -60,31 +60,43 @@ def describe(
         message = f"{tool}, in `{kernel}`: {what}. This happened on {case}."
         item = error(kind, message, hint, place.line if place.file == code.main else None)
         item.excerpt = text.printable(place.text[:300])
-        if doubt := _doubt(tool, report, source):
+        if doubt := _doubt(tool, report, source, len(kernels)):
             item = doubted(item, doubt)
         found.setdefault((item.level, place.file, place.line, place.function), item)
     return sorted(found.values(), key=lambda item: item.level)[:MAX_FINDINGS]
 
 
 def doubted(item: Feedback, why: str) -> Feedback:
-    message = f"{item.message} It does not fail the solution: {why}."
+    message = f"{item.message} This is only a warning, since {why}."
     return item.model_copy(update={"level": "warning", "message": message})
 
 
-def _doubt(tool: Tool, report: Report, source: str) -> str:
-    if tool in ("racecheck", "synccheck") and _HAND_MADE_ORDER.search(source):
-        return "the tool misreads named barriers and asynchronous pipelines"
-    if tool == "synccheck" and "in block" in report.what and "cooperative_groups" in source:
-        return "the tool can misread the barriers of cooperative groups"
-    if tool == "racecheck" and not report.accesses:
+def _doubt(tool: Tool, report: Report, source: str, kernels: int) -> str:
+    """Why a right kernel could have caused this report."""
+    if tool == "initcheck" or (tool == "memcheck" and "__global__" in report.what):
+        return ""
+    if _HAND_MADE_ORDER.search(source):
+        return "the tool can misread named barriers and asynchronous pipelines"
+    if tool == "memcheck":
+        return "Triton's compiler manages that memory" * ("@triton.jit" in source)
+    if tool == "synccheck":
+        groups = "in block" in report.what and "cooperative_groups" in source
+        return "the tool can misread the barriers of cooperative groups" * groups
+    return _doubt_of_race(report, source, kernels)
+
+
+def _doubt_of_race(report: Report, source: str, kernels: int) -> str:
+    """The tool's own severity says little: it calls one and the same race between two warps a
+    warning in one launch, and an error in another."""
+    if not report.accesses:
         return "the tool only suspects it"
-    if tool == "racecheck" and report.is_warning:
-        # A warning is a hazard seen within one warp. It may be one between warps as well.
-        if sum(bool(place.text) for place in report.places) < 2 or not report.places[0].text:
-            return "it lies within one warp, in a header's code"
-        volatile = set(_VOLATILE.findall(source))
-        if any({"volatile", *volatile} & set(re.findall(r"\w+", p.text)) for p in report.places):
-            return "it lies within one warp, which uses `volatile` where __syncwarp() is due"
+    volatile = {"volatile", *_VOLATILE.findall(source)}
+    if any(volatile & set(re.findall(r"\w+", place.text)) for place in report.places):
+        return "it goes through `volatile`, as code does that counts on a warp's lockstep"
+    if not report.places[0].text or not any(place.text for place in report.places[1:]):
+        return "it lies in a header's code"
+    if kernels > 1 and "read" not in report.accesses:
+        return "the indices may come from blocks of an earlier kernel that were left out"
     return ""
 
 

@@ -1,11 +1,13 @@
 """Nsight Compute on one call of the solution."""
 
 import re
+import time
 
 from kbench.judge.profiling import bottleneck, tools
-from kbench.judge.profiling.tools import NotRun, Program, Subject
+from kbench.judge.profiling.tools import Program, Subject
+from kbench.judge.workers.worker import Died
 from kbench.protocol import messages as m
-from kbench.schema.verdict import KernelCounters
+from kbench.schema.verdict import KernelCounters, ToolRun
 
 MAX_LAUNCHES = 24
 _ARGUMENTS = (
@@ -18,20 +20,29 @@ _ARGUMENTS = (
 _COMPLAINT = re.compile(r"^==ERROR== (?!The application returned)(.{0,300})", re.M)
 
 
-def run(subject: Subject) -> tuple[list[KernelCounters], bytes]:
-    """The counters, and the report unless that is too large. Raises `NotRun`."""
+def run(subject: Subject) -> tuple[ToolRun, list[KernelCounters], bytes]:
+    """With the counters, and the report unless that is too large."""
     with Program("ncu", subject.job) as program:
-        fault = None
+        fault, began = None, time.monotonic()
         try:
             _watch(subject, program)
         except Exception as error:
             fault = error
         log, report = program.log(fault), program.read("profile.ncu-rep")
     trouble = tools.reason(fault, _complaint(log))
+    if isinstance(fault, Died) and time.monotonic() - began > _seconds(subject):
+        trouble = f"it did not finish within {_seconds(subject):g} s"
     if not (counters := bottleneck.read(log)):
         subject.keep_log("ncu", log)
-        raise NotRun(trouble or "it saw no launch of the solution's own kernels")
-    return counters, report if len(report) <= tools.MAX_FILE_BYTES else b""
+        why = trouble or "it saw no launch of the solution's own kernels"
+        return ToolRun(tool="ncu", result="not_run", note=why), [], b""
+    note = subject.case + f"; only the first launches, since {trouble}" * bool(trouble)
+    kept = report if len(report) <= tools.MAX_FILE_BYTES else b""
+    return ToolRun(tool="ncu", result="passed", note=note), counters, kept
+
+
+def _seconds(subject: Subject) -> float:
+    return 2 * subject.seconds  # It replays each launch about a dozen times.
 
 
 def _watch(subject: Subject, program: Program) -> None:
@@ -44,7 +55,8 @@ def _watch(subject: Subject, program: Program) -> None:
         worker.ask(m.Probe(arm=arm, tune=True), m.Probed)
         # The counters are the whole card's, and the tool holds them until it ends.
         with subject.problem.card.alone(), worker:
-            tools.probe(subject, worker, m.Probe(arm=arm, tune=True, profiled=True))
+            command = m.Probe(arm=arm, tune=True, profiled=True, alarm_s=_seconds(subject))
+            tools.probe(subject, worker, command)
             tools.finish(worker)
 
 

@@ -1,5 +1,6 @@
 """One of compute-sanitizer's four tools on one call of the solution."""
 
+import contextlib
 import math
 import re
 from dataclasses import replace
@@ -21,6 +22,7 @@ _ARGUMENTS: dict[Tool, str] = {
     "synccheck": "",
     "initcheck": "--check-api-memory-access no",
 }
+_LAST_WORDS_S = 2
 _ZERO, _HUGE, _HUGE_NEGATIVE = 0x00, 0x7B, 0xFB  # As bytes of any floating-point type.
 
 
@@ -77,14 +79,17 @@ def _watch(tool: Tool, subject: Subject, program: Program) -> None:
     wrapper = program.wrapper(
         arguments.split() + only * (tool != "initcheck")
     )  # Every write counts.
-    with tools.started(subject, wrapper) as worker, worker.turns.nothing_timed(), worker:
-        try:
-            worker.ask(m.Isolate())
-            with tools.loaded(subject, worker, variant(tool)) as model:
-                tools.probe(subject, worker, m.Probe(arm=model.stage(subject.inputs)))
-        except Raised:  # As it does after memcheck's first finding.
-            tools.finish(worker)
-            raise
+    with tools.started(subject, wrapper) as worker:
+        with worker.turns.nothing_timed(), contextlib.ExitStack() as on_fault:
+            on_fault.callback(worker.close)  # Its kernel may still be running.
+            try:
+                worker.ask(m.Isolate())
+                with tools.loaded(subject, worker, variant(tool)) as model:
+                    tools.probe(subject, worker, m.Probe(arm=model.stage(subject.inputs)))
+            except Raised:  # As after memcheck's first finding, which is printed at once.
+                tools.finish(worker, _LAST_WORDS_S)
+                raise
+            on_fault.pop_all()
         tools.finish(worker)
 
 

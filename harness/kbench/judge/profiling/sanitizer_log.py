@@ -26,7 +26,6 @@ _COMPLAINT = re.compile(
 @dataclass(frozen=True)
 class Report:
     what: str  # Such as `Invalid __global__ read of size 4 bytes`.
-    is_warning: bool
     places: list[Place]  # The innermost frame first. For a race, each of its accesses.
     accesses: list[str]  # For a race: `read` or `write`, for each place.
     thread: str
@@ -51,7 +50,6 @@ def _report(lines: list[str]) -> Report:
     addresses = [found[1] or found[2] for found in map(_ADDRESS.match, lines) if found]
     return Report(
         what=lines[0][severity.end() if severity else 0 :].rstrip(".")[:200],
-        is_warning=bool(severity and severity[1].lower() != "error"),
         places=[
             Place(function=_name(f["function"]), file=f["file"] or "", line=int(f["line"] or 0))
             for f in frames

@@ -33,7 +33,7 @@ from kbench.schema.solution import Solution
 MAX_FILE_BYTES = 8 << 20  # In Base64, a report must fit into one message.
 _LOG_CHARACTERS = 1500
 _LOAD_S = 30
-_EXIT_S = 5
+_EXIT_S = 15
 _LEAST_S, _SHARE_OF_TIMEOUT = 5, 0.1
 
 
@@ -57,7 +57,7 @@ class Subject:
 
     @property
     def seconds(self) -> float:
-        """For the one call that a tool watches."""
+        """For the one call that a sanitizer watches."""
         return max(_SHARE_OF_TIMEOUT * self.job.options.timeout, _LEAST_S)
 
     def keep_log(self, tool: str, log: str) -> None:
@@ -142,20 +142,21 @@ def loaded(subject: Subject, worker: Worker, variant: Variant) -> Iterator[Remot
 
 
 def probe(subject: Subject, worker: Worker, command: m.Probe) -> m.Probed:
-    worker.budget_s = subject.seconds
+    seconds = command.alarm_s + _EXIT_S if command.alarm_s else subject.seconds
+    worker.budget_s = seconds
     try:
         return worker.ask(command, m.Probed)
     except TimedOut:
-        raise NotRun(f"it did not finish within {subject.seconds:g} s") from None
+        raise NotRun(f"it did not finish within {seconds:g} s") from None
 
 
-def finish(worker: Worker) -> None:
+def finish(worker: Worker, patience: float = _EXIT_S) -> None:
     """Let the worker end by itself, so that the tool completes its report."""
     turns = worker.turns
     with contextlib.suppress(OSError):
         worker.channel.socket.shutdown(socket.SHUT_WR)
     with worker.running(), turns.waiting():
-        deadline = turns.clock() + _EXIT_S
+        deadline = turns.clock() + patience
         while not worker.process.has_ended(POLL_S) and turns.clock() < deadline:
             turns.check()
     with turns.waiting():
