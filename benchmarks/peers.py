@@ -241,6 +241,9 @@ def compare(problem: str, only: list[str] | None, peak: float, backward: bool) -
             except ImportError as error:
                 print(f"{problem}: left out {name}: {error}", file=sys.stderr)
                 continue
+            if backward and not leaves(call())[0].requires_grad:
+                print(f"{problem}: left out {name}: it has no backward pass", file=sys.stderr)
+                continue
             pairs = zip(results(call, inputs, incoming), exact, strict=True)
             errors = [float((got - want).norm() / want.norm()) for got, want in pairs]
             passes = both_passes(call, incoming) if backward else (call,)
