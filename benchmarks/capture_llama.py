@@ -37,6 +37,7 @@ def llama(layers: int) -> torch.nn.Module:
         num_hidden_layers=layers,
         num_attention_heads=32,
         num_key_value_heads=8,
+        max_position_embeddings=131072,
         tie_word_embeddings=True,
     )
     torch.manual_seed(0)

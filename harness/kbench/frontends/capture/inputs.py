@@ -25,8 +25,10 @@ _SOURCE = '''def get_inputs(shape={first}, recorded=False, varied=False):
     from safetensors import safe_open
 
     def kept(name, size, dtype):
-        with safe_open(Path(__file__).with_name("{file}"), "pt") as file:
-            return file.get_tensor(f"{{shape}}/{{name}}").to(torch.get_default_device())
+        path = Path(__file__).with_name("{file}")
+        with torch.device("cpu"), safe_open(path, "pt") as file:
+            x = file.get_tensor(f"{{shape}}/{{name}}")
+        return x.to(torch.get_default_device())
 {helpers}
     shapes = {{
 {shapes}
