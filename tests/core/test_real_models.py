@@ -1,9 +1,11 @@
 """State, ties, structured inputs, small values, stray stores and lowered precision."""
 
 import pytest
+import torch
 from judging import DEVICES, codes, judge, module, problem, solution, words
 from kbench import Options, Problem, client, errors
 from kbench.schema.problem import Spec, Tolerance
+from kbench.worker import wider
 
 XY = {"arguments": "x, y"}
 CACHE = {"init": "self.cache, self.used = None, 0"}
@@ -124,6 +126,20 @@ def test_an_unlucky_draw_fails_no_stable_method():
     assert not judge(solution("return torch.linalg.solve(x.half().float(), y)", **XY), against).ok
 
 
+def test_a_reference_that_is_exact_by_luck_fails_no_stable_method():
+    inputs = "torch.randn(32, 32).svd().U * torch.logspace(0, -5, 32) @ torch.randn(32, 32).svd().U"
+    nearly_exact = "return torch.linalg.solve(x.double(), y.double()).to(x.dtype) * (1 + 8 * EPS)"
+    against = problem(
+        nearly_exact.replace("EPS", "torch.finfo(x.dtype).eps"),
+        f"{inputs}, torch.randn(32, 9)",
+        **XY,
+    )
+    verdict = judge(
+        solution("return torch.linalg.solve(x.flip(1), y).flip(0)", **XY), against, stock_only=True
+    )
+    assert verdict.ok and verdict.cases[0].outputs[0].l2_limit > 1e-4
+
+
 def test_a_verdict_is_the_same_whatever_was_judged_before():
     def limits(against, *seeds):
         source = solution("return x.var(1, correction=0)")
@@ -184,7 +200,7 @@ def store_behind(x):
 def test_a_store_past_the_end_is_caught(victim, said, device):
     forward = f"y = torch.empty_like(x).copy_(x.relu())\nstore_behind({victim})\nreturn y"
     verdict = judge(
-        solution(forward, prelude=STORE), problem(inputs="torch.randn(1001)"), device=device
+        solution(forward, prelude=STORE), problem(inputs="torch.randn(1003)"), device=device
     )
     assert (verdict.status, verdict.feedback[0].code) == ("incorrect", "out_of_bounds")
     assert said in verdict.summary
@@ -285,3 +301,15 @@ def test_a_shape_that_is_smaller_on_the_cpu_is_named_by_its_real_sizes():
     shape = {"name": "8192x4096", "args": {"rows": 8192}, "cpu": {"rows": 64}}
     (timed,) = Spec(schema_version=1, timed=[shape]).timed
     assert (timed.label("cuda"), timed.label("cpu")) == ("8192x4096", "8192x4096 with rows=64")
+
+
+@pytest.mark.parametrize("count", [16, 6000, 300_000])
+def test_the_outliers_of_any_draw_make_exp_overflow(count):
+    for seed in range(50):
+        torch.manual_seed(seed)
+        assert (
+            wider.CHANGES["outliers"](torch.randn(count).index_fill(0, torch.tensor(3), 0.7))
+            .exp()
+            .isinf()
+            .any()
+        )

@@ -23,6 +23,7 @@ from kbench.protocol.messages import Widening
 from kbench.worker import setup
 
 _OUTLIER_SHARE, _OUTLIER_SIZE = 1 / 1024, 128  # Large enough for exp to overflow in float32.
+_ENOUGH_OUTLIERS = 256
 _NORMAL = ("randn", "randn_like", "normal", "normal_")
 _UNIFORM = ("rand", "rand_like", "uniform_", "kaiming_uniform_")
 _DISCRETE_OR_SKEWED = re.compile(
@@ -49,7 +50,10 @@ def _row_scales(x: torch.Tensor) -> torch.Tensor:
 
 def _outliers(x: torch.Tensor) -> torch.Tensor:
     share = max(_OUTLIER_SHARE, min(2 / max(x.numel(), 1), 0.5))
-    return x.mul_(torch.empty_like(x).bernoulli_(share).mul_(_OUTLIER_SIZE - 1).add_(1))
+    chosen = torch.empty_like(x).bernoulli_(share)
+    if 0 < share * x.numel() < _ENOUGH_OUTLIERS and not x.is_complex():
+        chosen.masked_fill_(x == x.max(), 1)  # A few random ones might all be small or negative.
+    return x.mul_(chosen.mul_(_OUTLIER_SIZE - 1).add_(1))
 
 
 # Each works in place, and multiplies: zeros stay zero.

@@ -5,6 +5,7 @@ same input: the limit rises to what it gets wrong itself, its ties are broken in
 its unstable elements are left out.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
@@ -23,8 +24,9 @@ _ILL_CONDITIONED = 0.02  # An unusual draw is dropped if the reference's own err
 _MEANINGLESS_GRADIENT = 0.3  # Kinks add to a gradient's error. Zeros still fail below this.
 _SATURATED = 1e-3  # A wider case's scale counts as at least this share of the stock output's.
 _NUDGES = 6  # Pairs of runs.
-_ULPS = 2 * torch.finfo(torch.float32).eps
-_AMPLIFIED = 2e-6  # An error of float32 arithmetic above this shows poor conditioning.
+_ULPS = 8 * torch.finfo(torch.float32).eps  # About the backward error of a QR factorisation.
+_CONDITIONING_RUNS = 12  # One near-singular direction makes each run a single random sample.
+_LUCKIEST = 2000  # By this factor the reference's own error may lie below a stable method's.
 
 
 @dataclass
@@ -198,11 +200,12 @@ class Comparer:
     def _allow_conditioning(self, trial: Trial, comparison: Comparison) -> None:
         """A stable method is exact for inputs a few roundings away. The reference's own error
         is one sample of what that does, and may be a lucky one."""
-        for number in range(4):
-            doubtful = [
-                o for o in comparison.wrong
-                if o.expected.itemsize >= 4 and o.own_error > max(_AMPLIFIED, o.errors.l2 / 50)
-            ]  # fmt: skip
+        doubtful = [
+            o for o in comparison.wrong
+            if o.expected.itemsize >= 4 and o.own_error > o.errors.l2 / _LUCKIEST
+        ]  # fmt: skip
+        largest = dict.fromkeys((output.name for output in doubtful), 0.0)
+        for number in range(_CONDITIONING_RUNS):
             variant = Vary(kind="nudged_wide", size=_ULPS, number=number << 16)
             if not doubtful or not (moved := self._calibration.rerun(variant, trial)):
                 return
@@ -210,6 +213,11 @@ class Comparer:
                 swing = calibration.own_errors(output.expected, moved[output.name], self._device)
                 if swing.l2 <= MEANINGLESS:
                     self._set_limit(output, limits.raised(output.limit, swing))
+                    largest[output.name] = max(largest[output.name], swing.l2)
+            reach = math.inf if number == 0 else 100 / number  # The longer, the less hope.
+            doubtful = [
+                o for o in doubtful if not o.right and o.errors.l2 / reach <= largest[o.name]
+            ]
 
     def _excuse_unstable(self, trial: Trial, comparison: Comparison) -> None:
         """Near ties, the edges of steps, kinks, and sums that cancel show when the reference's
