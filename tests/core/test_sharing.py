@@ -223,3 +223,25 @@ def test_a_neighbour_whose_work_never_drains_is_evicted(monkeypatch):
             assert endless.killed
         with card.waiting(), pytest.raises(Evicted):
             future.result()
+
+
+def test_another_program_on_the_card_evicts_nobody_once_it_is_known(monkeypatch):
+    for name in ("_DRAIN_S", "_KILLED_S", "_MOMENT_S", "_FOREIGN_DRAIN_S"):
+        monkeypatch.setattr(turns, name, 0.01)
+    card, other = Turns(), seat()
+
+    def time_beside(process, *, idle):
+        other.solution = process
+        with card.alone(lambda: idle, own_solution_too=False) as found:
+            assert found == idle
+        return process.killed
+
+    card._seats.add(other)
+    with card.seated(seat()):
+        card.seat.solution = Process()  # While it lives, it may be the cause.
+        assert time_beside(Process(), idle=False) and time_beside(Process(), idle=False)
+        card.seat.solution = None
+        assert time_beside(Process(), idle=False)
+        assert not time_beside(Process(), idle=False) and not time_beside(Process(), idle=True)
+        card._foreign_until = 0
+        assert time_beside(Process(), idle=False)

@@ -44,7 +44,7 @@ def _run_stages(job: Job, found: Results, held: ExitStack) -> None:
     problem = held.enter_context(job.problems.use(job.setting(found.room)))
     next_worker = held.enter_context(problem.next_worker())
     if quiet or found.room is not Room.SHARED:
-        steps.prepare_early(job, problem)
+        steps.prepare_early(job, problem, found.room)
 
     enter("load")  # Whatever fails here needs no reference.
     loader = steps.load_solution(job, found, code, held.enter_context(next_worker()))
@@ -64,7 +64,8 @@ def _run_stages(job: Job, found: Results, held: ExitStack) -> None:
 
     if options.mode == "full":
         enter("time")
-        held.enter_context(found.card_alone).enter_context(steps.card_alone(problem))
+        alone = held.enter_context(found.card_alone)
+        found.remarks += alone.enter_context(steps.card_alone(problem))
         shapes = problem.problem.timed
         measured = [measure.measure(checks, s, len(shapes) - n) for n, s in enumerate(shapes)]
         enter("profile")

@@ -41,23 +41,29 @@ def admitted(job: Job, room: Room) -> Iterator[Visit]:
         yield visit
 
 
-def prepare_early(job: Job, problem: PreparedProblem) -> None:
-    """All that is subtracted or compared against, before any of the solution's code has run."""
+def prepare_early(job: Job, problem: PreparedProblem, room: Room) -> None:
+    """All that is subtracted or compared against, before any of the solution's code has run.
+
+    After an eviction, this also shows whether another program was the cause.
+    """
     job.stages.enter("reference")
     audit.prepare(problem)
-    if job.options.mode == "full" and not baseline.is_prepared(problem):
+    if job.options.mode == "full" and (room > Room.SHARED or not baseline.is_prepared(problem)):
         with problem.card.memory.hold(problem.footprint), card_alone(problem):
             pass
 
 
 @contextlib.contextmanager
-def card_alone(problem: PreparedProblem) -> Iterator[None]:
+def card_alone(problem: PreparedProblem) -> Iterator[list[Feedback]]:
+    """Gives a warning if the card is not idle even so."""
     with (
         problem.reference.held(),
-        problem.card.alone(own_solution_too=not baseline.is_prepared(problem)),
+        problem.card.alone(own_solution_too=not baseline.is_prepared(problem)) as idle,
     ):
-        baseline.prepare(problem)
-        yield
+        baseline.prepare(problem, idle=idle)
+        message = "The card did not seem idle before the timing, so the times may be disturbed."
+        hint = "End other programs that use it, and leave no kernel running after forward returns."
+        yield [warning("card_busy", message, hint)] * (not idle)
 
 
 def load_solution(job: Job, found: Results, solution: Solution, worker: Worker) -> SolutionLoader:

@@ -69,7 +69,7 @@ class SharedCard:
                     if not self._visits:
                         self._lock.release()
 
-    def alone(self, *, own_solution_too: bool = False) -> contextlib.AbstractContextManager[None]:
+    def alone(self, *, own_solution_too: bool = False) -> contextlib.AbstractContextManager[bool]:
         return self.turns.alone(self.clock.device_is_idle, own_solution_too=own_solution_too)
 
     def _open(self) -> Gate:

@@ -18,6 +18,9 @@ from kbench.sandbox import Confined
 POLL_S = 0.05
 _DRAIN_S = 10  # For the kernels of a stopped worker to end.
 _KILLED_S = 3  # For those of a killed one.
+_MOMENT_S = 0.1  # For a busy host, where nothing should be running.
+# Once another program is known to use the card, waiting is brief and evicts nobody for a while.
+_FOREIGN_S, _FOREIGN_DRAIN_S = 60, 1
 
 
 class Evicted(Exception):
@@ -45,6 +48,7 @@ class Turns:
         self._queue: deque[Seat] = deque()  # Its first has the card, or is about to.
         self._owned_s, self._owned_since = 0.0, 0.0
         self._stopped: set[Confined] = set()
+        self._foreign_until = 0.0
 
     @property
     def seat(self) -> Seat:
@@ -105,8 +109,8 @@ class Turns:
             return now - self._owned_s + self._local.owned_s
 
     @contextlib.contextmanager
-    def alone(self, is_idle: Callable[[], bool], *, own_solution_too: bool) -> Iterator[None]:
-        """Have the card, once `is_idle` says that the work of the others has drained."""
+    def alone(self, is_idle: Callable[[], bool], *, own_solution_too: bool) -> Iterator[bool]:
+        """Have the card, once the work of the others has drained. Gives whether it is idle then."""
         seat = self.seat
         with self.waiting():
             try:
@@ -121,12 +125,11 @@ class Turns:
                 for process in {p for other in others for p in other.running} - self._stopped:
                     process.pause()
                     self._stopped.add(process)
-                self._drain(others, is_idle, own_solution_too and seat.solution is not None)
-                yield
+                yield self._drain(others, is_idle, own_solution_too and seat.solution is not None)
             finally:
                 self._give_back(seat)
 
-    def _drain(self, others: set[Seat], is_idle: Callable[[], bool], own_solution: bool) -> None:
+    def _drain(self, others: set[Seat], is_idle: Callable[[], bool], own_solution: bool) -> bool:
         def drains(patience: float) -> bool:
             deadline = time.monotonic() + patience
             while not (idle := is_idle()) and time.monotonic() < deadline:
@@ -135,17 +138,22 @@ class Turns:
 
         # Whoever waits for a reply is likelier to be the cause than one that is between calls.
         groups = [[o for o in others if o.running], [o for o in others if o.solution]]
-        if drains(_DRAIN_S if any(groups) or own_solution else 0):
-            return
+        if time.monotonic() < self._foreign_until:
+            return drains(_FOREIGN_DRAIN_S)
+        if drains(_DRAIN_S if any(groups) or own_solution else _MOMENT_S):
+            return True
         for group in filter(None, groups):
             for other in group:
                 other.evicted = True
                 for process in filter(None, (*other.running, other.solution)):
                     process.kill()
             if drains(_KILLED_S):
-                return
-        if own_solution:
+                return True
+        if self.seat.solution is None:  # No solution is left to be the cause.
+            self._foreign_until = time.monotonic() + _FOREIGN_S
+        elif own_solution:
             raise Evicted
+        return False
 
     def _give_back(self, seat: Seat) -> None:
         with self._changed:

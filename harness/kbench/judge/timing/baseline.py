@@ -27,14 +27,16 @@ class Baseline:
     undisturbed: Samples
     input_bytes: int
     output_bytes: int
+    disturbed: bool
     flops: int = 0
     """Counted only for a problem in another harness's format."""
 
 
-def prepare(problem: PreparedProblem) -> None:
-    """The caller has the card to itself, and no solution's work is on it."""
+def prepare(problem: PreparedProblem, *, idle: bool) -> None:
+    """The caller has the card to itself. Times from a busy card last until it is `idle`."""
     for shape in problem.problem.timed:
-        if shape.name not in problem.baselines:
+        known = problem.baselines.get(shape.name)
+        if not known or (idle and known.disturbed):
             inputs, first = _first_call(problem, shape)
             undisturbed = _time(problem, inputs, first, least=2)
             tensors = [*first.outputs.values(), *first.gradients.values()]
@@ -49,7 +51,12 @@ def prepare(problem: PreparedProblem) -> None:
                 empty = _time(problem, inputs, like, least=2 if inputs.spare else 8, null=True)
             overhead = NullCallOverhead.of(empty)
             problem.baselines[shape.name] = Baseline(
-                overhead, undisturbed, _read_bytes(problem, inputs, first), first.bytes, first.flops
+                overhead,
+                undisturbed,
+                _read_bytes(problem, inputs, first),
+                first.bytes,
+                not idle,
+                first.flops,
             )
 
 
