@@ -85,7 +85,7 @@ def test_every_figure_of_the_report(run):
     report = json.loads(kbench("report", "run", "--json"))
     first, best = countings(FIRST), countings(BEST)
     assert report["levels"] == [
-        {"level": "other", "problems": 3, "answered": 3, "samples": 12, **best}
+        {"level": "other", "backward": False, "problems": 3, "answered": 3, "samples": 12, **best}
         | {"first_turn": {"limit": 1, **first}}
         | {"by_turn": [{"limit": 1, **first}, {"limit": 2, **best}]}
         | {"by_tokens": [{"limit": 128, **first}, {"limit": 256, **best}]}

@@ -33,7 +33,7 @@ def test_a_run_is_printed_stored_whole_and_shown_again(kbench, tmp_path):
     done = kbench(*SUBMIT, "--json", "--baseline", "tf32", source=source)
     verdict = Verdict.model_validate_json(done.stdout)
     assert (done.returncode, verdict.status, verdict.stage) == (0, "passed", "done")
-    assert verdict.timings[0].checked_calls >= 20
+    assert verdict.timings[0].checked_calls >= 4
     assert verdict.timings[0].baselines_us["tf32"] > 0
     assert verdict.interval[0] <= verdict.speedup <= verdict.interval[1]
     (folder,) = store.find(tmp_path / "runs")

@@ -92,7 +92,7 @@ def test_the_only_right_solution_is_renamed_and_broken(gate, body):
 
 
 def test_the_only_right_solution_is_misplaced(gate):
-    Path("solutions/p/a/solution.py").rename("solutions/p/a/kernel.py")
+    Path("solutions/p/a/solution.py").rename("solutions/p/a/fused.py")
     assert gate() == {"p/a": "broken"}
 
 

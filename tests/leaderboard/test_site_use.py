@@ -92,7 +92,7 @@ def test_the_address_holds_the_view(page):
     page.click(f"{BOARD} th.time button")
     page.select_option("[name=kind]", "ranked")
     page.fill("[name=words]", "norm/")
-    address = page.url
+    address = page.evaluate("location.href")
     page.goto("about:blank")
     page.goto(address)
     assert names(page) == [LONG, "best"] and page.input_value("[name=words]") == "norm/"
@@ -110,7 +110,7 @@ def test_an_address_that_names_what_is_gone_shows_everything(page):
 def test_a_board_has_an_anchor_and_its_pages_lead_back_to_it(page):
     board = '.board[data-problem="other7"]'
     page.click(f"{board} h3 a")
-    address = page.url
+    address = page.evaluate("location.href")
     follow(page, f"{board} td.name a")
     follow(page, "nav >> text=Board")
     assert page.url == address and 0 <= page.locator(board).bounding_box()["y"] < 50

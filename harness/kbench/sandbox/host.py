@@ -5,15 +5,23 @@ import functools
 import os
 import socket
 import sys
+import threading
 from collections.abc import Callable
 
 from kbench.sandbox import confine, landlock, linux, namespaces, seccomp
 from kbench.sandbox.policy import Policy
 from kbench.storage.paths import PACKAGE, cache_dir
 
+_probing = threading.Lock()  # filelock forbids two threads to fork at once.
+
+
+def available_guards() -> frozenset[str]:
+    with _probing:
+        return _probe()
+
 
 @functools.cache
-def available_guards() -> frozenset[str]:
+def _probe() -> frozenset[str]:
     guards = {"limits"}
     if landlock.version():
         guards.add("landlock")

@@ -1,6 +1,8 @@
 """Put a failed check into words."""
 
 import contextlib
+import traceback
+from collections.abc import Iterator
 
 import torch
 
@@ -46,7 +48,7 @@ class Diagnosis:
             subject = f"The gradient of `{output.name.removesuffix('.grad')}`"
         message = f"{subject} is wrong on {_where(trial)}: {complaint or self.extent(output)}."
         found: list[Pattern] = []
-        with contextlib.suppress(torch.OutOfMemoryError):  # The verdict stands without.
+        with _optional():
             by_checker = complaint and trial.inputs.weights.described.has_checker
             if not (by_checker or output.right or brief):
                 evidence = self._gather(trial, output)
@@ -135,3 +137,12 @@ def _where(trial: Trial) -> str:
     return f"{trial.plan}" + f", at call {len(trial.earlier) + 1} from its start" * bool(
         trial.earlier
     )
+
+
+@contextlib.contextmanager
+def _optional() -> Iterator[None]:
+    """The verdict stands without an explanation. What went wrong goes to the daemon's log."""
+    try:
+        yield
+    except (RuntimeError, ValueError, TypeError, LookupError, ArithmeticError):
+        traceback.print_exc()
