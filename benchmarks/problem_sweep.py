@@ -37,7 +37,8 @@ def judge(name: str, args: argparse.Namespace, cancel: threading.Event) -> tuple
         return "not reached", ""
     try:
         problem = catalog.load(name)
-        options = {key: getattr(args, key) for key in ("mode", "device", "rules", "precision")}
+        keys = ("mode", "device", "rules", "precision", "backward")
+        options = {key: getattr(args, key) for key in keys}
         request = kbench.Request.from_text(starter.solution_for(problem), problem, **options)
         verdict = kbench.evaluate(request, cancel=cancel)
     except Cancelled:
@@ -87,6 +88,7 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--deadline", type=float, help="give up after this many seconds")
     parser.add_argument("--out", type=Path, help="store the verdicts in this run folder")
+    parser.add_argument("--backward", action="store_true")
     parser.add_argument("--load", action="store_true")
     args = parser.parse_args()
     datasets.use(args.dataset)

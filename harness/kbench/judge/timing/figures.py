@@ -115,7 +115,8 @@ def _undo_slowdown(
         f"The reference took {during:.1f} µs beside the solution, but at most "
         f"{median(clean.stopwatch):.1f} µs before and after it. The shorter time stands."
     )
-    return [warning("reference_slowed", message, "Leave no work running after forward returns.")]
+    hint = "A busy machine does that, and so does work that is left running after forward returns."
+    return [warning("reference_slowed", message, hint)]
 
 
 def _dismiss(solution: RemoteModel) -> None:
