@@ -164,6 +164,11 @@ def border(y):
         (lambda y: torch.randn_like(y), {}, "", "right"),
         (lambda y: y[:1].expand(64, 64), {}, "same at every index of axis 0", "small"),
         (lambda y: y * (torch.arange(64) < 16), {}, "exactly 0", "small"),
+        (lambda y: torch.randn_like(y) / 1000, {}, "", "times"),
+        (lambda y: y + torch.eye(64), {}, "within 0 of the diagonal", "small"),
+        (lambda y: y.put(torch.arange(64, 4096), torch.randn(4032)), {}, "is right", "small"),
+        (lambda y: y.put(torch.arange(40, 4096), torch.randn(4056)), {}, "first 40 elem", "row"),
+        (lambda y: y.flip(1) * (torch.arange(64) < 8)[:, None], {}, "last 3,584 elements", "small"),
         (border, {"shape": (2, 3, 16, 16)}, "border of width 1", "small"),
     ],
 )
@@ -180,3 +185,36 @@ def test_sketches_are_about_as_far_apart_as_their_tensors(size, share, seed):
     true = (error.norm() / want.norm()).item()
     assert true / 4 < distance(sketch(want + error), sketch(want)) < 4 * true
     assert distance(sketch(want * 0), sketch(want * 0)) == math.inf
+
+
+def test_a_wrong_formula_is_found_inside_one_kernel():
+    init = "self.dense = nn.Linear(64, 64)"
+    fused = "return (x @ self.dense.weight.T + self.dense.bias).exp().tanh()"
+    against = problem("return nn.functional.mish(self.dense(x))", init=init)
+    verdict = judge(solution(fused, init=init), against)
+    assert "a function of `dense` (Linear) alone" in verdict.summary
+    assert verdict.feedback[0].hint.startswith("Check the formula of the `mish`")
+    mixed = judge(solution(fused.replace("x @", "x.flip(1) @"), init=init), against)
+    assert mixed.status == "incorrect" and "a function of" not in mixed.summary
+
+
+def test_a_weight_that_has_no_place_is_the_cause():
+    against = problem("return self.dense(x)", init="self.dense = nn.Linear(64, 48)")
+    own = "self.w = nn.Parameter(torch.randn(64, 48))\nself.b = nn.Parameter(torch.randn(48))"
+    verdict = judge(solution("return x @ self.w + self.b", init=own), against)
+    assert "`dense.weight`: it has no free parameter of shape [48, 64]" in verdict.summary
+
+
+@pytest.mark.parametrize(
+    ("weight", "said"),
+    [
+        ("w.flip(2)", "in reverse order"),
+        ("w.transpose(0, 1).flip(2)", "as a plain convolution's"),
+        ("w * torch.eye(4)[..., None]", "input channel of its own number"),
+    ],
+)
+def test_a_slip_in_a_convolution_is_named(weight, said):
+    init = "self.conv = nn.ConvTranspose1d(4, 4, 3, bias=False)"
+    against = problem("return self.conv(x)", "torch.randn(2, 4, 16)", init=init)
+    forward = f"w = self.conv.weight\nreturn torch.conv_transpose1d(x, {weight})"
+    assert said in judge(solution(forward, init=init), against).summary

@@ -222,6 +222,7 @@ class Value(Message):
     # Of the reference's:
     parents: list[int] = []
     computes: bool = True  # Else it is a view or a copy, or the output does not need it.
+    sample: list[float] = []  # Of the last few that have the size of the output.
     terms: Size = 0  # How many are summed for each element.
 
 

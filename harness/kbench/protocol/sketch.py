@@ -13,6 +13,7 @@ from kbench.protocol.messages import Value
 
 SIZE = 127  # A prime, so that it lines up with no tile.
 _ROWS = 1 << 16  # At a time.
+_SAMPLED, _STRIDE = 2048, 2654435761  # A prime again.
 _HUGE = 1e30  # Masks use such values for infinity.
 _NAN = 1e40
 
@@ -28,6 +29,13 @@ def sketch(tensor: torch.Tensor) -> list[float]:
         index = torch.arange(len(rows), dtype=torch.float64, device=flat.device) + number * _ROWS
         total += (index * index).cos() @ rows
     return total.tolist()
+
+
+def sample(tensor: torch.Tensor) -> torch.Tensor:
+    """Elements from all over it, at places that follow from its size alone."""
+    count = tensor.numel()
+    places = torch.arange(min(count, _SAMPLED), device=tensor.device) * _STRIDE % max(count, 1)
+    return tensor.detach().reshape(-1)[places].real.double()
 
 
 def distance(got: Sequence[float], want: Sequence[float]) -> float:

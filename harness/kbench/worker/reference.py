@@ -127,13 +127,8 @@ class ReferenceHost(ModelHost):
         setup.seed(setup.WEIGHT_SEED)
         with whose(user=True), self._steps.recording.on(model):
             result = model(*args, **kwargs)
-        found, recording = list(flatten(result)), self._steps.recording
-        used = recording.sources([y for _, y in found[command.output :][:1]])
-        values = [
-            value if number in used else value.model_copy(update={"computes": False})
-            for number, value in enumerate(recording.values)
-        ]
-        return traced(values, found)
+        found = list(flatten(result))
+        return traced(self._steps.recording.leading_to(found[command.output][1]), found)
 
     def find_mistakes(self, command: m.FindMistakes) -> m.Mistakes:
         template, layouts = Template.load(command.arguments.template), command.arguments.tensors

@@ -115,6 +115,17 @@ def _weights(step: Step, operands: Operands, result: Tensor) -> Iterator[Slip]:
         hint += ", and else input = output * stride - padding + tap * dilation."
         flipped = _changed(1, lambda w: w.flip([*range(2, w.dim())]))
         yield Slip("with the taps of {} in reverse order", hint, flipped)
+        if "transpose" in step.name:
+            what = "with the weight of {} read as a plain convolution's: [out, in], taps reversed"
+            both = _changed(1, lambda w: read_swapped(w, 0, 1).flip([*range(2, w.dim())]))
+            yield Slip(what, f"The weight is [in, out, ...]. {hint}", both)
+    if len(shape) > 2 and shape[0] == shape[1] > 1:
+        what = "if each channel of {} sees only the input channel of its own number"
+        yield Slip(what, "Sum over all input channels.", _changed(1, _diagonal))
+
+
+def _diagonal(weight: Tensor) -> Tensor:
+    return weight.diagonal().diag_embed(dim1=0, dim2=1)
 
 
 def _as_contiguous(x: Tensor) -> Tensor:
@@ -201,6 +212,9 @@ def _axes(step: Step, operands: Operands, result: Tensor) -> Iterator[Slip]:
     x, axis = operands[0], step.kwargs.get("dim", next(iter(step.args[1:2]), None))
     if step.name not in _ALONG_AN_AXIS or not isinstance(axis, int) or x.dim() < 2:
         return
+    if result.numel() < x.numel():
+        what, hint = f"with {{}} over index 0 of axis {axis} alone", "Reduce over the whole axis."
+        yield Slip(what, hint, _changed(0, lambda x: x.narrow(axis, 0, 1)))
     for other in reversed(range(x.dim())):
         fits = result.shape == x.shape or x.shape[other] == x.shape[axis % x.dim()]
         if other != axis % x.dim() and fits:

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from kbench.protocol.messages import MAX_VALUES, Value
-from kbench.protocol.sketch import ancestry, sketch
+from kbench.protocol.sketch import ancestry, sample, sketch
 from kbench.worker.setup import PROBLEM_FILE
 
 PRODUCTS = ("linear", "matmul", "mm", "bmm")
@@ -24,6 +24,7 @@ _SUMS = ("sum", "mean", "norm", "vector_norm", "mse_loss", "smooth_l1_loss", "kl
 _MOVES = ("contiguous", "clone", "reshape", "flatten", "to", "float", "type_as")
 _INPUT = -1  # As a step's number.
 _LONGEST_LINE = 90
+_MOST_SAMPLES = 16
 _MOST_PARTS = 8  # Of a step that gives several tensors.
 
 
@@ -97,6 +98,7 @@ class Recording(TorchFunctionMode):
         super().__init__()
         self.values: list[Value] = []
         self.calls, self._study = 0, study
+        self._samples: dict[int, Tensor] = {}
         self._modules: list[tuple[str, nn.Module]] = []
         self._origins = WeakIdKeyDictionary(dict.fromkeys(inputs, _INPUT))
 
@@ -143,6 +145,7 @@ class Recording(TorchFunctionMode):
             self._origins.update(dict.fromkeys([*made, *written], len(self.values)))
             self.values.append(value)
             if not moves:
+                self._samples[len(self.values) - 1] = sample(y)
                 self._study(call, step, y, label)
             for part in made[1 : min(_MOST_PARTS, MAX_VALUES - len(self.values))]:
                 fields = {"elements": part.numel(), "sketch": sketch(part), "modules": []}
@@ -151,11 +154,20 @@ class Recording(TorchFunctionMode):
                 self.values.append(value.model_copy(update=fields))
         return result
 
-    def sources(self, result: object) -> set[int]:
-        """The steps that lead to it. With all of them, if the recording ended early."""
-        if len(self.values) >= MAX_VALUES - _MOST_PARTS:
-            return set(range(len(self.values)))
-        return ancestry(self.values, {self._origins.get(y, _INPUT) for y in tensors_in(result)})
+    def leading_to(self, output: object) -> list[Value]:
+        """The values, of which only those count as computed that this output needs."""
+        if not isinstance(output, Tensor) or len(self.values) >= MAX_VALUES:
+            return self.values
+        used = ancestry(self.values, {self._origins.get(output, _INPUT)})
+        values = [
+            value if number in used else value.model_copy(update={"computes": False})
+            for number, value in enumerate(self.values)
+        ]
+        alike = [n for n, v in enumerate(values) if v.computes and v.elements == output.numel()]
+        for number in alike[-_MOST_SAMPLES:]:
+            kept = self._samples[number].tolist()
+            values[number] = values[number].model_copy(update={"sample": kept})
+        return values
 
     def _label(self, step: Step) -> str:
         path, module = self._modules[-1] if self._modules else ("", None)

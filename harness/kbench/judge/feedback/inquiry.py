@@ -20,7 +20,7 @@ from kbench.judge.workers.model import RemoteModel
 from kbench.judge.workers.reference import forward_only
 from kbench.judge.workers.worker import WorkerFault
 from kbench.protocol.messages import Traced, Vary
-from kbench.protocol.sketch import distance, sketch
+from kbench.protocol.sketch import distance, sample, sketch
 
 _HARMLESS = (WorkerFault, ProblemError, torch.OutOfMemoryError)
 MAX_REPEATED_US = 10e6
@@ -57,7 +57,7 @@ class Inquiry:
         again = next(iter(own.outputs[self._position :]), []) if own else []
         gap = distance(again, self._sketch)
         varies = bool(again) and not plain and gap > max(self._error / 10, _NOISE)
-        parting = place.Parting()
+        parting, steps = place.Parting(), None
         with contextlib.suppress(*_HARMLESS), self._problem.reference.held() as model:
             steps = None if self._problem.sequence_length else self._trace(model)
             if steps:
@@ -67,9 +67,47 @@ class Inquiry:
                 parting = place.find(steps.values, own.values, inputs, evidence.tolerance)
             if not plain and not varies and (cause := self._mistake(parting.step, bool(steps))):
                 return [replace(cause, line=parting.pattern.line if parting.pattern else None)]
+        if missing := self._missing_weights():
+            return [missing, *filter(None, [plain])]
         varies &= patterns.rounding(evidence) is None  # Atomics in a narrow type vary as much.
         found = [_VARIES, *patterns.regions(evidence)] if varies else patterns.find(evidence)
+        if (
+            steps
+            and not plain
+            and not varies
+            and not patterns.is_linear(evidence)
+            and (formula := self._formula(steps))
+        ):
+            return [replace(formula, line=parting.pattern.line if parting.pattern else None)]
         return [*filter(None, [parting.pattern]), *found]
+
+    def _missing_weights(self) -> Pattern | None:
+        """Only if the reference has a use for them."""
+        weights = self._inputs.weights
+        for info, value in zip(weights.described.weights, weights.values, strict=True):
+            if info.parameter and info.name in self._solution.unmatched and self._needs(info.name):
+                return Pattern(
+                    f"It was not given the reference's `{info.name}`: it has no free parameter of "
+                    f"shape {list(value.shape)}.",
+                    "Keep the reference's parameters, with their names and shapes.",
+                )
+        return None
+
+    def _needs(self, weight: str) -> bool:
+        trial, name = self._trial, self._output.name
+        with contextlib.suppress(*_HARMLESS):
+            variant, expected = (
+                Vary(kind="other_weight", names=[weight]),
+                Call(trial.expected.outputs),
+            )
+            made = self._calibration.run(variant, self._inputs, expected, trial.earlier) or {}
+            return name in made and not self._evidence.matches(made[name], self._output.expected)
+        return False
+
+    def _formula(self, steps: Traced) -> Pattern | None:
+        got, want = sample(self._output.actual), sample(self._output.expected)
+        inputs = [sample(x) for x in self._inputs.tensors if x.shape == self._output.actual.shape]
+        return place.formula(steps.values, inputs, got, want)
 
     def _trace(self, model: RemoteModel) -> Traced | None:
         with contextlib.suppress(*_HARMLESS):

@@ -102,6 +102,10 @@ def plain_cause(evidence: Evidence) -> Pattern | None:
     return _unwritten(evidence) or _constant(evidence) or _lookalike(evidence)
 
 
+def is_linear(evidence: Evidence) -> bool:
+    return _factor_or_offset(evidence) is not None
+
+
 def _unwritten(e: Evidence) -> Pattern | None:
     if compare.is_exact(e.expected):
         return None
@@ -176,10 +180,20 @@ def _shifted(e: Evidence) -> Pattern | None:
 def _zeros(e: Evidence) -> Pattern | None:
     count = int(e.wrong.count_nonzero())
     if count < 2 or (e.wrong & (e.actual != 0).to(e.wrong.device)).any():
-        return None
+        return _zero_tail(e)
     return Pattern(
         "Every wrong element is exactly 0.",
         "If the output starts as zeros, they are never written. Else a mask or clamp hides them.",
+    )
+
+
+def _zero_tail(e: Evidence) -> Pattern | None:
+    tail = int((e.actual != 0).flatten().flip(0).byte().argmax())
+    if tail < 4 * _FEW or (e.expected != 0).flatten()[-tail:].count_nonzero() < 0.9 * tail:
+        return None
+    return Pattern(
+        f"Its last {tail:,} elements are all 0, where the reference's are not.",
+        "If the output starts as zeros, the work does not cover them.",
     )
 
 
@@ -215,17 +229,17 @@ def _factor_or_offset(e: Evidence) -> Pattern | None:
     factor, offset = (got @ want / (want @ want)).item(), (got - want).mean().item()
     scaled, moved = (got - factor * want).norm().item(), (got - offset - want).norm().item()
     exact = max(error / 100, min(error / 5, torch.finfo(e.float_type).eps * want.norm().item()))
-    if scaled < min(exact, moved / 2):
+    if scaled < min(exact, moved / 2, got.norm().item() / 20):
         return Pattern(
             f"It is the expected value times a constant factor, {factor:.5g}.",
             "Look for a missing or doubled scale, or a division by the wrong count.",
         )
-    if moved < min(exact, scaled / 2):
+    if moved < min(exact, scaled / 2, want.norm().item() / 20):
         return Pattern(
             f"It is the expected value plus a constant, {offset:.5g}.",
             "Look for a missing or doubled term, or a wrong initial value.",
         )
-    if scaled < error / 5 and e.l2 >= _SMALL:
+    if scaled < min(error, got.norm().item()) / 5 and e.l2 >= _SMALL:
         return Pattern(
             f"It is about {factor:.3g} times the expected value.",
             "Look for terms that a sum misses or counts twice, or for a wrong scale.",
@@ -272,7 +286,7 @@ def _narrow_type(e: Evidence) -> Pattern | None:
 def regions(e: Evidence) -> list[Pattern]:
     """Where rounding is the cause, the elements beyond the limit are there by chance."""
     wrong, count = e.wrong, int(e.wrong.count_nonzero())
-    if count in (0, wrong.numel()) or rounding(e):
+    if count in (0, wrong.numel()) or rounding(e) or _constant(e):
         return []
     if count == 1:
         return [Pattern("Only this one element is wrong.", "Check the edges, and look for a race.")]
@@ -289,7 +303,11 @@ def regions(e: Evidence) -> list[Pattern]:
     if first and count > 0.4 * (wrong.numel() - first) and first > wrong.numel() / 10:
         tail = wrong.numel() - first
         return [Pattern(f"Only the tail is wrong: the last {tail} elements in memory.", _TAIL)]
-    return _borders(wrong, count)
+    if first >= _FEW and count > 0.9 * (wrong.numel() - first):
+        finding = f"The first {first} elements in memory are right, and hardly any after them."
+        row = "That is one row: check the length of a row in each index."
+        return [Pattern(finding, row if first == wrong.shape[-1] else "Check the later offsets.")]
+    return _borders(wrong, count) or _diagonal(wrong, count)
 
 
 def _borders(wrong: torch.Tensor, count: int) -> list[Pattern]:
@@ -300,6 +318,16 @@ def _borders(wrong: torch.Tensor, count: int) -> list[Pattern]:
             finding = f"Only a border of width {width} is wrong, along the axes from 2 on."
             return [Pattern(finding, "Check how padding and the edges are handled.")]
     return []
+
+
+def _diagonal(wrong: torch.Tensor, count: int) -> list[Pattern]:
+    if wrong.dim() < 2 or wrong.shape[-1] != wrong.shape[-2] or count < 4 * _FEW:
+        return []
+    rows, columns = wrong.reshape(-1, *wrong.shape[-2:]).any(0).nonzero().T
+    if (reach := int((rows - columns).abs().max())) >= wrong.shape[-1] // 4:
+        return []
+    finding = f"Only elements within {reach} of the diagonal of the last two axes are wrong."
+    return [Pattern(finding, "Check the tiles that the diagonal cuts, and their masks.")]
 
 
 def _along(axis: int, size: int, hit: torch.Tensor) -> Pattern | None:

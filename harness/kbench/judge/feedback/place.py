@@ -7,11 +7,15 @@ What is said is how far the two agree.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from kbench.judge.feedback.patterns import Pattern
 from kbench.protocol.messages import Value
 from kbench.protocol.sketch import ancestry, distance
 
 MAX_NAMED = 4
+_LEAST_SAMPLE = 256
+_SMOOTH = 0.02
 
 
 @dataclass(frozen=True)
@@ -53,10 +57,43 @@ def find(
     finding += (
         f" The first that the reference lacks is {stray.name}{_line(stray)}." if stray else ""
     )
-    names = list(dict.fromkeys(reference[n].name for n in lost))
-    listed = ", ".join(names[:MAX_NAMED]) + ", and so on" * (len(names) > MAX_NAMED)
-    hint = f"Check what follows: {listed}."
+    hint = f"Check what follows: {_listed([reference[n] for n in lost])}."
     return Parting(lost[0], Pattern(finding, hint, line=stray.line if stray else None))
+
+
+def formula(
+    reference: Sequence[Value], inputs: Sequence[Tensor], got: Tensor, want: Tensor
+) -> Pattern | None:
+    """Whether the error is a function of one earlier value, element by element. That shows inside a
+    fused kernel that the value is right. All tensors are samples of the same places."""
+    if len(got) < _LEAST_SAMPLE or not (got - want).isfinite().all():
+        return None
+    steps = [step for step in reference if step.computes]
+    known = [(-1, "the input", x) for x in inputs]
+    known += [(n, s.name, got.new_tensor(s.sample)) for n, s in enumerate(steps) if s.sample]
+    for number, name, x in known:
+        order = x.argsort()
+        if number + 1 < len(steps) and _is_smooth(want, order) and _is_smooth(got - want, order):
+            wrong = (got - want).abs() >= (got - want).abs().quantile(0.75).clamp(min=1e-30)
+            at = int(order[wrong[order]][int(wrong.sum()) // 2])
+            return Pattern(
+                f"It is a function of {name} alone, element by element, but not the right one: "
+                f"it makes {got[at]:.6g} of {x[at]:.6g}, where {want[at]:.6g} is expected.",
+                f"Check the formula of {_listed(steps[number + 1 :])}.",
+            )
+    return None
+
+
+def _is_smooth(values: Tensor, order: Tensor) -> bool:
+    """Far more so in that order than in their own, and not for a few large ones alone."""
+    changes = values.diff().abs()
+    spread = changes.count_nonzero() >= len(values) // 16
+    return bool(spread and values[order].diff().abs().sum() < _SMOOTH * changes.sum())
+
+
+def _listed(steps: Sequence[Value]) -> str:
+    names = list(dict.fromkeys(step.name for step in steps))
+    return ", ".join(names[:MAX_NAMED]) + ", and so on" * (len(names) > MAX_NAMED)
 
 
 def _twins(value: Value, reference: Sequence[Value], tolerance: float) -> list[int]:
