@@ -194,8 +194,10 @@ def test_a_wrong_formula_is_found_inside_one_kernel():
     verdict = judge(solution(fused, init=init), against)
     assert "a function of `dense` (Linear) alone" in verdict.summary
     assert verdict.feedback[0].hint.startswith("Check the formula of the `mish`")
-    mixed = judge(solution(fused.replace("x @", "x.flip(1) @"), init=init), against)
-    assert mixed.status == "incorrect" and "a function of" not in mixed.summary
+    unwritten = "y = torch.zeros_like(x)\ny[0, :4] = x[0, :4]\nreturn y"
+    for other in (fused.replace("x @", "x.flip(1) @"), unwritten):
+        verdict = judge(solution(other, init=init), against)
+        assert verdict.status == "incorrect" and "a function of" not in verdict.summary
 
 
 def test_a_weight_that_has_no_place_is_the_cause():

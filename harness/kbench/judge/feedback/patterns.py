@@ -193,7 +193,7 @@ def _zero_tail(e: Evidence) -> Pattern | None:
         return None
     return Pattern(
         f"Its last {tail:,} elements are all 0, where the reference's are not.",
-        "If the output starts as zeros, the work does not cover them.",
+        "Check the range of the work, the index of the store, and guards that leave a sum empty.",
     )
 
 
@@ -203,7 +203,7 @@ def _repeated(e: Evidence) -> Pattern | None:
         if size > 1 and e.expected.numel() >= 4 * size and got and not want:
             return Pattern(
                 f"It is the same at every index of axis {axis}, where the reference's is not.",
-                "An index lacks the offset along that axis.",
+                "An index lacks the offset along that axis, or the input never reaches the output.",
             )
     return None
 
@@ -239,7 +239,7 @@ def _factor_or_offset(e: Evidence) -> Pattern | None:
             f"It is the expected value plus a constant, {offset:.5g}.",
             "Look for a missing or doubled term, or a wrong initial value.",
         )
-    if scaled < min(error, got.norm().item()) / 5 and e.l2 >= _SMALL:
+    if scaled < min(error, got.norm().item()) / 5 and e.l2 >= _SMALL and len(got) >= 4 * _FEW:
         return Pattern(
             f"It is about {factor:.3g} times the expected value.",
             "Look for terms that a sum misses or counts twice, or for a wrong scale.",

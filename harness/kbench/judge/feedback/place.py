@@ -73,7 +73,7 @@ def formula(
     known += [(n, s.name, got.new_tensor(s.sample)) for n, s in enumerate(steps) if s.sample]
     for number, name, x in known:
         order = x.argsort()
-        if number + 1 < len(steps) and _is_smooth(want, order) and _is_smooth(got - want, order):
+        if number + 1 < len(steps) and all(_is_smooth(y, order) for y in (want, got, got - want)):
             wrong = (got - want).abs() >= (got - want).abs().quantile(0.75).clamp(min=1e-30)
             at = int(order[wrong[order]][int(wrong.sum()) // 2])
             return Pattern(
@@ -85,7 +85,8 @@ def formula(
 
 
 def _is_smooth(values: Tensor, order: Tensor) -> bool:
-    """Far more so in that order than in their own, and not for a few large ones alone."""
+    """Far more so in that order than in their own. By ranks, lest a few large ones decide."""
+    values = values.unique(return_inverse=True)[1]
     changes = values.diff().abs()
     spread = changes.count_nonzero() >= len(values) // 16
     return bool(spread and values[order].diff().abs().sum() < _SMOOTH * changes.sum())
