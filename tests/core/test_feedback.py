@@ -220,3 +220,12 @@ def test_a_slip_in_a_convolution_is_named(weight, said):
     against = problem("return self.conv(x)", "torch.randn(2, 4, 16)", init=init)
     forward = f"w = self.conv.weight\nreturn torch.conv_transpose1d(x, {weight})"
     assert said in judge(solution(forward, init=init), against).summary
+
+
+@pytest.mark.parametrize(
+    "form", ["{}.argmax(1)", "{} > 0", "{}.to(torch.float8_e4m3fn)", "{}.sum()"]
+)
+def test_outputs_of_any_type_get_their_worst_element(form):
+    sides = [f"return {form.format(x)}" for x in ("(x * 2).cos()", "(x * 2).sin()")]
+    verdict = judge(solution(sides[0]), problem(sides[1]))
+    assert verdict.status == "incorrect" and "The worst" in verdict.summary
