@@ -126,6 +126,18 @@ def test_an_unlucky_draw_fails_no_stable_method():
     assert not judge(solution("return torch.linalg.solve(x.half().float(), y)", **XY), against).ok
 
 
+@pytest.mark.parametrize("seed", ["29", "114", "282"])
+def test_rows_that_kbench_scaled_apart_fail_no_method_that_is_stable_by_norm(seed):
+    inputs = "torch.randn(8, 64, 64), torch.randn(8, 64, 4)"
+    against = problem("return torch.linalg.solve(x, y)", inputs, **XY)
+    by_qr = (
+        "q, r = torch.linalg.qr(x)\nreturn torch.linalg.solve_triangular(r, q.mT @ y, upper=True)"
+    )
+    verdict = judge(solution(by_qr, **XY), against, seed=seed)
+    (case,) = (case for case in verdict.cases if case.name == "a scale per row")
+    assert verdict.ok and (case.result == "skipped" or case.outputs[0].l2_error > 3e-3)
+
+
 def test_a_reference_that_is_exact_by_luck_fails_no_stable_method():
     inputs = "torch.randn(32, 32).svd().U * torch.logspace(0, -5, 32) @ torch.randn(32, 32).svd().U"
     nearly_exact = "return torch.linalg.solve(x.double(), y.double()).to(x.dtype) * (1 + 8 * EPS)"

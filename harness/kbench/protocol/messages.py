@@ -321,6 +321,7 @@ class Vary(Command):
         "float32",  # Without TF32.
         "nudged",
         "nudged_wide",  # Only tensors of 32 bits or more.
+        "nudged_by_norm",  # Likewise, and small elements as far as typical ones.
         "nudged_whole",  # Zeros and whole numbers too.
         "edges",
         "ties",

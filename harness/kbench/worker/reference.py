@@ -197,6 +197,10 @@ class ReferenceHost(ModelHost):
                 case "nudged" | "nudged_wide" | "nudged_whole":
                     narrow, whole = kind != "nudged_wide", kind == "nudged_whole"
                     forward = variants.nudged(model, size, number, narrow=narrow, whole=whole)
+                case "nudged_by_norm":
+                    forward = variants.nudged(
+                        model, size, number, narrow=False, whole=False, by_norm=True
+                    )
                 case "edges":
                     forward = variants.within(model, lambda: variants.Edges(size))
                 case "ties":

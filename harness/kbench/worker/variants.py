@@ -18,6 +18,7 @@ Convert = Callable[[Tensor], Tensor]
 _ROUNDINGS = ("round", "floor", "ceil", "trunc", "round_", "floor_", "ceil_", "trunc_")
 _CASTS = ("to", "type", "int", "long", "short", "char", "byte")
 _EDGE_ULPS = 4
+_ROW_SPREAD = 1024  # By this factor the rows of a wider input differ at most.
 
 
 def converting(model: Forward, convert: Convert) -> Forward:
@@ -62,12 +63,15 @@ def in_float64(model: nn.Module) -> Forward:
     return forward
 
 
-def nudged(model: nn.Module, size: float, seed: int, *, narrow: bool, whole: bool) -> Forward:
+def nudged(
+    model: nn.Module, size: float, seed: int, *, narrow: bool, whole: bool, by_norm: bool = False
+) -> Forward:
     """Move inputs and weights by the relative amount `size`, or by one step of their type.
 
     16-bit tensors move only with `narrow`. Tensors of whole numbers are labels, masks or indices,
     and carry no rounding error: they and all zeros move only with `whole`, which finds kinks.
-    The opposite `size` gives the opposite moves.
+    The opposite `size` gives the opposite moves. With `by_norm`, small elements move as far as
+    their tensor's typical one, as in a method that is stable by norm.
     """
 
     def nudge(x: Tensor) -> Tensor:
@@ -82,7 +86,12 @@ def nudged(model: nn.Module, size: float, seed: int, *, narrow: bool, whole: boo
         move = (move if whole and x.itemsize > 2 else move.sign_()).mul_(step)
         if whole:
             return x + move * plain.where(plain != 0, torch.finfo(x.dtype).tiny ** 0.25)
-        return x if torch.equal(plain, plain.round()) else x + move.mul_(plain)
+        if torch.equal(plain, plain.round()):
+            return x
+        if by_norm:
+            typical = plain.nan_to_num(0, 0, 0).square().mean().sqrt()
+            plain = plain.abs().maximum(typical.minimum(_ROW_SPREAD * plain.abs()))
+        return x + move.mul_(plain)
 
     for parameter in model.parameters():
         if parameter.is_floating_point():

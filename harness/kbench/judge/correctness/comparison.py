@@ -26,7 +26,8 @@ _SATURATED = 1e-3  # A wider case's scale counts as at least this share of the s
 _NUDGES = 6  # Pairs of runs.
 _ULPS = 8 * torch.finfo(torch.float32).eps  # About the backward error of a QR factorisation.
 _CONDITIONING_RUNS = 12  # One near-singular direction makes each run a single random sample.
-_LUCKIEST = 2000  # By this factor the reference's own error may lie below a stable method's.
+# By this factor the reference's own error may lie below a stable method's; more on rescaled inputs.
+_LUCKIEST = {False: 2e3, True: 2e5}
 
 
 @dataclass
@@ -199,14 +200,20 @@ class Comparer:
 
     def _allow_conditioning(self, trial: Trial, comparison: Comparison) -> None:
         """A stable method is exact for inputs a few roundings away. The reference's own error
-        is one sample of what that does, and may be a lucky one."""
+        is one sample of what that does, and may be a lucky one. Nor must a method be stable for
+        each row where kbench has scaled the rows apart."""
+        rescaled = trial.plan.rescaled
         doubtful = [
             o for o in comparison.wrong
-            if o.expected.itemsize >= 4 and o.own_error > o.errors.l2 / _LUCKIEST
+            if o.expected.itemsize >= 4 and o.own_error > o.errors.l2 / _LUCKIEST[rescaled]
         ]  # fmt: skip
         largest = dict.fromkeys((output.name for output in doubtful), 0.0)
         for number in range(_CONDITIONING_RUNS):
-            variant = Vary(kind="nudged_wide", size=_ULPS, number=number << 16)
+            variant = Vary(
+                kind="nudged_by_norm" if rescaled else "nudged_wide",
+                size=_ULPS,
+                number=number << 16,
+            )
             if not doubtful or not (moved := self._calibration.rerun(variant, trial)):
                 return
             for output in (output for output in doubtful if output.name in moved):
@@ -214,6 +221,9 @@ class Comparer:
                 if swing.l2 <= MEANINGLESS:
                     self._set_limit(output, limits.raised(output.limit, swing))
                     largest[output.name] = max(largest[output.name], swing.l2)
+                elif rescaled and math.isfinite(swing.l2):
+                    comparison.ill_conditioned = True
+                    return
             reach = math.inf if number == 0 else 100 / number  # The longer, the less hope.
             doubtful = [
                 o for o in doubtful if not o.right and o.errors.l2 / reach <= largest[o.name]
