@@ -325,3 +325,9 @@ def test_the_outliers_of_any_draw_make_exp_overflow(count):
             .isinf()
             .any()
         )
+
+
+def test_an_answer_that_goes_stale_is_not_taken_for_lower_precision():
+    forward = "self.calls += 1\nif self.calls <= 8:\n    self.last = x.tanh()\nreturn self.last"
+    verdict = judge(solution(forward, init="self.calls = 0"), problem("return x.tanh()"))
+    assert verdict.status == "incorrect" and "lower_precision" not in codes(verdict)

@@ -59,6 +59,8 @@ def check(checks: Checks) -> list[Feedback]:
     case.result = "passed"
     if not lowered:
         return []
+    # Nor do outputs follow that have stopped depending on the inputs, which is a worse fault.
+    checks.attempt(Plan(shape.label(problem.card.device.name), "stock", shape))
     case.note = "the outputs do not follow, so it is not ranked"
     message = (
         "The solution computes with its float32 inputs rounded to 16 bits or to TF32: when they "
