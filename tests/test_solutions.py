@@ -33,6 +33,20 @@ def parameter(value, path, name=None):
     return pytest.param(value, id=name or "/".join(path.parts[-2:]), marks=marks)
 
 
+def for_gradients(name):
+    """The attention's reference needs a second for each gradient of the large shape."""
+    problem = catalog.load(name)
+    if name != "gated_delta_attention":
+        return problem
+    small = {
+        kind: [
+            s.model_copy(update={"args": s.arguments("cpu")}) for s in getattr(problem.spec, kind)
+        ]
+        for kind in ("timed", "check")
+    }
+    return problem.model_copy(update={"spec": problem.spec.model_copy(update=small)})
+
+
 @pytest.mark.parametrize("path", [parameter(p, p) for p in SOLUTIONS])
 def test_a_bundled_solution_passes_with_kernels_of_its_own(path):
     verdict = evaluate(Request.from_file(path, device=device(path)))
@@ -45,7 +59,7 @@ def test_a_bundled_solution_passes_with_kernels_of_its_own(path):
 @pytest.mark.parametrize("path", [parameter(p, p) for p in DIFFERENTIABLE])
 def test_a_backward_pass_is_right_before_it_is_mutated(path):
     how = {"device": "cuda", "mode": "check", "backward": True}
-    verdict = evaluate(Request.from_file(path, **how))
+    verdict = evaluate(Request.from_file(path, for_gradients(path.parent.name), **how))
     assert verdict.status == "correct", verdict.feedback
     assert all(case.result == "passed" for case in verdict.cases)
 
@@ -54,8 +68,9 @@ def test_a_backward_pass_is_right_before_it_is_mutated(path):
 def test_a_mutant_is_incorrect(mutant):
     path, backward = ROOT / mutant["solution"], mutant.get("backward", False)
     source = read_solution(path).replace(mutant["old"], mutant["new"])
+    problem = for_gradients(path.parent.name) if backward else path.parent.name
     how = {"device": device(path), "mode": "check", "backward": backward}
-    verdict = evaluate(Request.from_text(source, path.parent.name, **how))
+    verdict = evaluate(Request.from_text(source, problem, **how))
     print(verdict.summary)
     assert verdict.status == "incorrect", verdict.feedback
     assert FEEDBACK.get(mutant["name"].removeprefix("cpu_"), "") in words(verdict)
