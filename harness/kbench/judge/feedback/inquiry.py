@@ -50,7 +50,7 @@ class Inquiry:
         self._error = distance(self._sketch, self._expected)
 
     def findings(self) -> list[Pattern]:
-        """A known mistake says all. Else the place in the model comes before what values show."""
+        """A known mistake comes first. Else the place in the model, and then what values show."""
         evidence, plain = self._evidence, patterns.plain_cause(self._evidence)
         slow = sum(self._trial.actual.stopwatch_us) > MAX_REPEATED_US
         own = None if slow or self._problem.sequence_length else self._trace(self._solution)
@@ -66,7 +66,8 @@ class Inquiry:
                 inputs = list(map(sketch, self._inputs.tensors))
                 parting = place.find(steps.values, own.values, inputs, evidence.tolerance)
             if not plain and not varies and (cause := self._mistake(parting.step, bool(steps))):
-                return [replace(cause, line=parting.pattern.line if parting.pattern else None)]
+                cause = replace(cause, line=parting.pattern.line if parting.pattern else None)
+                return [cause, *patterns.regions(evidence)]  # Another slip may give the same.
         if missing := self._missing_weights():
             return [missing, *filter(None, [plain])]
         varies &= patterns.rounding(evidence) is None  # Atomics in a narrow type vary as much.
