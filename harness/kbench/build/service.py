@@ -13,9 +13,8 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from kbench import build
+from kbench import build, quotas
 from kbench.build import crash, variants
-from kbench.devices import cards
 from kbench.errors import MissingBackEnd
 from kbench.formats import packed, replies
 from kbench.protocol import session
@@ -110,7 +109,7 @@ class Builds:
     def __init__(self, solution: Solution, options: Options, arch: str | None) -> None:
         """`arch` is None without a card."""
         self._source, self._options, self.arch = solution.files[solution.main], options, arch
-        self._pool = ThreadPoolExecutor(max(min(cards.core_count() // 2, 8), 2))
+        self._pool = ThreadPoolExecutor(max(min(quotas.core_count() // 2, 8), 2))
         self._started: dict[str, Future[build.BuildResult]] = {}
         self._foretold = build.predict(self._source)[:MAX_FORETOLD]
         self._asked: list[str] = []

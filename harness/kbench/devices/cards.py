@@ -1,9 +1,7 @@
 """The machine's GPUs and processor cores. No torch here."""
 
-import contextlib
 import functools
 import json
-import math
 import os
 import platform
 import re
@@ -12,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from kbench import quotas
 from kbench.errors import MachineError
 from kbench.storage.paths import python_command
 
@@ -51,23 +50,10 @@ def nodes() -> list[Path]:
     return sorted(Path("/dev").glob("nvidia[0-9]*")) + wsl
 
 
-def core_count() -> int:
-    """How many cores this process can keep busy, by its affinity and its cgroup's quota."""
-    count = len(os.sched_getaffinity(0))
-    own = Path(Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip())
-    folders = [Path("/sys/fs/cgroup", folder) for folder in (own, *own.parents)]
-    version_1 = [Path(f"/sys/fs/cgroup/cpu/cpu.cfs_{name}_us") for name in ("quota", "period")]
-    for files in [*([folder / "cpu.max"] for folder in folders), version_1]:
-        with contextlib.suppress(OSError, ValueError):  # Without a quota, it reads "max" or -1.
-            quota, period = map(int, " ".join(map(Path.read_text, files)).split())
-            count = min(count, math.ceil(quota / period)) if quota > 0 else count
-    return count
-
-
 def cores() -> list[Card]:
     found = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.M)
     name = found[1] if found else platform.machine()
-    allowed = sorted(os.sched_getaffinity(0), reverse=True)[: core_count()]
+    allowed = sorted(os.sched_getaffinity(0), reverse=True)[: quotas.core_count()]
     return [Card("cpu", str(core), name) for core in allowed]
 
 

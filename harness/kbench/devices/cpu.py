@@ -12,6 +12,7 @@ from typing import Any, Self
 import torch
 from torch._C import _autograd, _profiler
 
+from kbench import quotas
 from kbench.devices.base import Clock, Device, Reading, Region, Runner
 from kbench.protocol.channel import Channel
 from kbench.protocol.layout import Layout, pack, round_up
@@ -180,7 +181,7 @@ class Cpu(Device):
         torch.set_num_threads(1)
 
     def memory(self) -> tuple[int, int]:
-        total = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+        total = quotas.memory_bytes()
         return total, total  # What is free says nothing, since the page cache takes the rest.
 
     def cores(self) -> set[int]:

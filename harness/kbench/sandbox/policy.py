@@ -6,6 +6,7 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from kbench import quotas
 from kbench.storage.paths import INHERITED, PACKAGE, bundled, cache_dir
 
 GIB = 1 << 30
@@ -21,7 +22,7 @@ _DEVICES = ("null", "zero", "full", "random", "urandom")
 
 def _most_of_memory() -> int:
     # Some virtual machines start small and grow, so small totals are not taken at their word.
-    return max(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 3 // 5, 8 * GIB)
+    return max(quotas.memory_bytes() * 3 // 5, 8 * GIB)
 
 
 @dataclass(frozen=True)
