@@ -81,6 +81,14 @@ def test_a_model_with_state_gets_its_limits_from_float64_too():
             "x.topk(1).indices.expand(-1, 9)", "torch.randint(20, (64, 300)).float(), 0", id="ties",
         ),
         pytest.param(
+            "x.argmax(1)", "299 - x.flip(1).argmax(1)", "x[:, :-1].argmax(1)",
+            "torch.randn(30000, 300).bfloat16(), 0", id="accidental ties of a maximum",
+        ),
+        pytest.param(
+            "x.min(dim=0)[1]", "x.argmin(0)", "63 - x.flip(0).argmin(0)",
+            "(torch.rand(64, 99) < 0.9).float(), 0", id="the first of a mask",
+        ),
+        pytest.param(
             "y.gather(1, x.topk(2).indices).sum(1)",
             "y.gather(1, x.sort(descending=True, stable=True)[1][:, :2]).sum(1)",
             "y.gather(1, x.topk(3).indices[:, 1:]).sum(1)",
@@ -246,6 +254,45 @@ def test_lower_precision_behind_a_sum(reference, forward, options, lowered, devi
     against = problem(reference + total, "torch.rand(64, 512)", **parts)
     verdict = judge(solution(forward + total, **parts), against, device=device, **options)
     assert verdict.ok and ("lower_precision" in codes(verdict)) == lowered
+
+
+INNER = "self.first, self.second = nn.Linear(64, 512), nn.Linear(512, 512)"
+IN_HALF = "h.half().float() @ {}.float().T + self.second.bias"
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("init", "product", "lowered"),
+    [
+        ("", IN_HALF.format("self.second.weight.half()"), True),
+        ("self.packed = self.second.weight.detach().half()", IN_HALF.format("self.packed"), True),
+        ("", "h @ self.second.weight.bfloat16().float().T + self.second.bias", True),
+        ("", "self.second(h) + 1e-5", False),
+    ],
+)
+def test_lower_precision_in_an_inner_layer(init, product, lowered, device):
+    forward = "h = self.first(x).relu()\nreturn ({}).sigmoid().sum(1)"
+    against = problem(forward.format("self.second(h)"), "torch.rand(64, 64)", init=INNER)
+    source = solution(forward.format(product), init=f"{INNER}\n{init}")
+    verdict = judge(source, against, device=device, mode="full")
+    assert verdict.ok and ("weight `second.weight` rounded" in words(verdict)) == lowered
+
+
+def test_lower_precision_in_one_of_two_inputs():
+    total, inputs = (
+        "return (x @ {} / 512).sigmoid().sum(1)",
+        "torch.rand(64, 512), torch.rand(512, 999)",
+    )
+    against = problem(total.format("y"), inputs, **XY)
+    verdict = judge(solution(total.format("y.half().float()"), **XY), against)
+    assert verdict.ok and "input 1 rounded" in words(verdict)
+
+
+def test_a_weight_that_cancels_is_not_taken_for_a_rounded_one():
+    parts = {"init": "self.dense = nn.Linear(64, 64)"}
+    against = problem("return (self.dense(x) * 9 + x) - self.dense(x) * 9", **parts)
+    verdict = judge(solution("return x.clone()", **parts), against)
+    assert verdict.ok and "lower_precision" not in codes(verdict)
 
 
 def test_a_long_float32_sum_is_not_taken_for_lower_precision():

@@ -139,6 +139,8 @@ class Ties(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         result = func(*args, **kwargs)
+        if name in ("argmax", "argmin", "max", "min") and args:
+            result = self._repointed(result, *args, **kwargs)
         if name in ("amax", "amin", "max", "min") and args and args[0].requires_grad:
             return self._rerouted(result, *args, **kwargs)
         names = _SELECTIONS.get(name)
@@ -155,6 +157,23 @@ class Ties(TorchFunctionMode):
         )  # fmt: skip
         indices = order.gather(dim, ranks).narrow(dim, 0, given.get("k", x.shape[dim]))
         return indices if name == "argsort" else type(result)((x.gather(dim, indices), indices))
+
+    def _repointed(self, result: Any, x: Tensor, dim: Any = None, *_: Any, **others: Any) -> Any:
+        """Torch promises the first of a maximum's ties. Among whole numbers, as in a mask, a model
+        may rely on that. Others tie by the accident of their rounding."""
+        indices = result if isinstance(result, Tensor) else result.indices
+        wanted = self._preferred
+        if wanted is None or wanted.numel() != indices.numel() or indices.is_floating_point():
+            return result
+        if not x.is_floating_point() or torch.equal(x, x.round()):
+            return result
+        dim = others.get("axis", dim)
+        rows = x.reshape(1, -1) if dim is None else x.movedim(dim, -1).reshape(-1, x.shape[dim])
+        own, wanted = indices.reshape(-1, 1), wanted.reshape(-1, 1).long()
+        wanted = wanted.clamp(0, rows.shape[1] - 1)
+        tied = rows.gather(1, wanted) == rows.gather(1, own)
+        indices = wanted.where(tied, own).reshape(indices.shape)
+        return indices if isinstance(result, Tensor) else type(result)((result.values, indices))
 
     def _rerouted(self, result: Any, x: Tensor, dim: Any = (), *_: Any, **others: Any) -> Any:
         if isinstance(dim, Tensor) or "other" in others:
@@ -186,7 +205,6 @@ class Ties(TorchFunctionMode):
         return rank.argsort(dim=-1).movedim(-1, dim)
 
 
-# Not `argmax`, for which torch promises the first of its ties.
 _SELECTIONS = {
     "topk": ("input", "k", "dim", "largest", "sorted"),
     "sort": ("input", "dim", "descending"),
