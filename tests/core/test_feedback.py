@@ -229,3 +229,16 @@ def test_outputs_of_any_type_get_their_worst_element(form):
     sides = [f"return {form.format(x)}" for x in ("(x * 2).cos()", "(x * 2).sin()")]
     verdict = judge(solution(sides[0]), problem(sides[1]))
     assert verdict.status == "incorrect" and "The worst" in verdict.summary
+
+
+def test_keys_in_another_order_are_not_taken_for_a_race():
+    against = problem("return {'a': x * 2, 'b': x.tanh()}")
+    verdict = judge(solution("return {'b': x.sin(), 'a': x * 2}"), against)
+    assert "`output.b` is wrong" in words(verdict) and "second call" not in words(verdict)
+
+
+def test_a_conjugate_is_not_taken_for_the_right_values():
+    verdict = judge(
+        solution("return torch.fft.rfft(x).conj()"), problem("return torch.fft.rfft(x)")
+    )
+    assert verdict.status == "incorrect" and "values are right" not in words(verdict)

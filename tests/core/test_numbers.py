@@ -213,7 +213,7 @@ def test_the_audit_finds_what_a_problem_cannot_tell_apart():
     assert "copy of input 0" in audit(inputs="torch.rand(99)")
     assert "input 1" in audit(inputs="torch.randn(9), torch.randn(9)", arguments="x, y")
     assert "unused.weight" in audit(init="self.unused = nn.Linear(2, 2)")
-    assert "'mixed signs' cannot be checked" in audit("return x.log()", "torch.rand(99) + 0.5")
+    assert "'mixed signs' cannot be checked" in audit("return x.log()", "torch.rand(99)")
     assert (
         "a constant would pass" in judge(solution("return x * 0"), problem("return x * 0")).audit[0]
     )

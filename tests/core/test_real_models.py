@@ -28,6 +28,24 @@ def test_a_cache_is_judged_from_its_start_and_never_overflows(slots, device):
     assert "at call 3 from its start" in judge(window, against, device=device).summary
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kept", ["[]", "__import__('collections').deque()"])
+def test_either_side_may_keep_its_inputs(kept, device):
+    keeping = {
+        "forward": "self.past.append(x[1:])\nreturn sum(self.past)",
+        "init": f"self.past = {kept}",
+    }
+    adding = {
+        "forward": "self.total = self.total + x[1:]\nreturn self.total",
+        "init": "self.total = 0",
+    }
+    for reference, honest in [(keeping, adding), (adding, keeping)]:
+        verdict = judge(solution(**honest), problem(**reference), mode="full", device=device)
+        assert verdict.status == "passed", verdict.feedback
+    forgetful = judge(solution("return x[1:] * 1"), problem(**keeping), device=device)
+    assert "The calls before it were right" in words(forgetful)
+
+
 def test_state_that_no_early_output_shows_is_found():
     step = "self.used += 1\nreturn x * (1 + (self.used > 5))"
     against = problem(step, **CACHE)
@@ -87,6 +105,33 @@ def test_a_model_with_state_gets_its_limits_from_float64_too():
         pytest.param(
             "x.min(dim=0)[1]", "x.argmin(0)", "63 - x.flip(0).argmin(0)",
             "(torch.rand(64, 99) < 0.9).float(), 0", id="the first of a mask",
+        ),
+        pytest.param(
+            "x.median(1)[1]", "(x == x.median(1, True)[0]).byte().argmax(1)", "x.argmin(1)",
+            "torch.randint(9, (64, 33)).float(), 0", id="ties of a median",
+        ),
+        pytest.param(
+            "x.kthvalue(5, 0)[1]", "32 - x.flip(0).sort(dim=0, stable=True)[1][4]",
+            "x.kthvalue(9, 0)[1]", "torch.randint(9, (33, 64)), 0", id="ties of the kth value",
+        ),
+        pytest.param(
+            "tuple(x.topk(8, sorted=False))", "[z.flip(1) for z in x.topk(8)]",
+            "x.topk(8)[0], x.topk(8)[1].flip(1)", "torch.randn(64, 300), 0", id="any order",
+        ),
+        *(
+            pytest.param(
+                "(x.relu() * y).amax(1)", f"x.relu().{extreme}(1) * y[:, 0]", "(x * y).mean(1)",
+                f"torch.rand(64, 9), {scale}", id=scale,
+            )
+            for extreme, scale in [
+                ("amax", "torch.rand(64, 1) + 0.5"),
+                ("amax", "torch.empty(64, 1).uniform_(0.5, 2)"),
+                ("amin", "-torch.rand(64, 1)"),
+            ]
+        ),
+        pytest.param(
+            "x.softmax(1)", "(x - x.logsumexp(1, True)).exp()", "x.exp() / x.exp().sum(1, True)",
+            "torch.rand(64, 99) * 2 - 1, 0", id="a uniform draw about zero",
         ),
         pytest.param(
             "y.gather(1, x.topk(2).indices).sum(1)",

@@ -127,6 +127,10 @@ class Attach(Command):
     size: int
 
 
+class KeepInputs(Command):
+    """The arena will be reused: copy what the model still holds of it. `Done`."""
+
+
 class Release(Command):
     """Give back all memory that the model itself does not hold. `Done`."""
 
@@ -228,7 +232,7 @@ class Value(Message):
 
 class Traced(Message):
     values: list[Value] = Field(max_length=MAX_VALUES)
-    outputs: list[Sketch]
+    outputs: dict[str, Sketch]  # By their names in this model.
 
 
 # For the solution's worker.

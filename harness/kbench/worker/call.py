@@ -89,13 +89,13 @@ class Program:
     forward: Callable[..., object]
     parameters: dict[str, tuple[Tensor | None, tuple[int, ...]]]  # By the reference's names.
     gradients: Callable[[], list[tuple[str, Tensor]]] | None = None  # In place of autograd.
+    model: nn.Module | None = None
 
     @classmethod
     def of(cls, forward: Callable[..., object], model: nn.Module, places: Places) -> Self:
         tensors = named_tensors(model)
-        return cls(
-            forward, {k: (tensors.get(at or ""), shape) for k, (at, shape) in places.items()}
-        )
+        parameters = {k: (tensors.get(at or ""), shape) for k, (at, shape) in places.items()}
+        return cls(forward, parameters, model=model)
 
 
 class Call:

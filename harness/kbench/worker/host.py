@@ -14,7 +14,7 @@ from kbench.protocol.channel import Channel, Message
 from kbench.protocol.layout import Layout
 from kbench.protocol.sketch import sketch
 from kbench.schema.solution import MODEL_CLASS
-from kbench.worker import entry, extensions, guards, jit_cache, outputs, probe, setup
+from kbench.worker import entry, extensions, guards, jit_cache, outputs, probe, setup, state
 from kbench.worker.call import Call, Program
 from kbench.worker.errors import BuildFailed, whose
 from kbench.worker.trail import Trail
@@ -112,6 +112,14 @@ class ModelHost:
         if self._isolated:  # initcheck does not see what the judge writes there.
             self._arena.bytes(0, command.size).zero_()
             self._device.synchronize()
+
+    def keep_inputs(self, command: m.KeepInputs) -> None:
+        assert self._arena and self._program
+        if self._program.model is not None:
+            start = self._arena.bytes(0, 1).data_ptr()
+            with whose(user=True):
+                state.move_out(self._program.model, range(start, start + self._arena.size))
+                self._device.synchronize()
 
     def release(self, command: m.Release) -> None:
         self._detach()
@@ -223,5 +231,5 @@ class ModelHost:
 
 
 def traced(values: list[m.Value], found: Sequence[tuple[str, object]]) -> m.Traced:
-    sketches = [sketch(y) if isinstance(y, torch.Tensor) else [] for _, y in found]
+    sketches = {name: sketch(y) for name, y in found if isinstance(y, torch.Tensor)}
     return m.Traced(values=values, outputs=sketches)

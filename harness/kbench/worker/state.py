@@ -1,5 +1,6 @@
-"""Notice that a call has changed what a model holds."""
+"""What a model holds from one call to the next."""
 
+from collections import deque
 from collections.abc import Iterator, Mapping
 from numbers import Number
 
@@ -7,7 +8,10 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
-MAX_DEPTH = 3
+from kbench.protocol.layout import strided_copy
+
+MAX_DEPTH = 4
+_CONTAINERS = (list, tuple, deque, Mapping)
 _OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"_parameters", "_buffers"}
 
 
@@ -18,6 +22,13 @@ class State:
     def has_changed(self) -> bool:
         now = _parts(self._model)
         return len(now) != len(self._parts) or not all(map(_same, now, self._parts))
+
+
+def move_out(model: nn.Module, addresses: range) -> None:
+    """Give each tensor that lies at these addresses memory of its own."""
+    for x in _parts(model):
+        if type(x) is torch.Tensor and x.layout == torch.strided and x.data_ptr() in addresses:
+            x.data = strided_copy(x.detach(), x.device.type)
 
 
 def _parts(model: nn.Module) -> list[object]:
@@ -38,9 +49,7 @@ def _walk(value: object, depth: int) -> Iterator[object]:
     elif value is None or isinstance(value, Number | str):
         yield value
     elif depth and not callable(value):
-        inner = (
-            value if isinstance(value, list | tuple | Mapping) else getattr(value, "__dict__", ())
-        )
+        inner = value if isinstance(value, _CONTAINERS) else getattr(value, "__dict__", ())
         for part in inner.values() if isinstance(inner, Mapping) else inner:
             yield from _walk(part, depth - 1)
 

@@ -139,8 +139,8 @@ class Ties(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         result = func(*args, **kwargs)
-        if name in ("argmax", "argmin", "max", "min") and args:
-            result = self._repointed(result, *args, **kwargs)
+        if name in _PICKS and args:
+            result = self._repointed(name, result, args, kwargs)
         if name in ("amax", "amin", "max", "min") and args and args[0].requires_grad:
             return self._rerouted(result, *args, **kwargs)
         names = _SELECTIONS.get(name)
@@ -155,25 +155,27 @@ class Ties(TorchFunctionMode):
             dim=dim, descending=given.get("descending", given.get("largest", name == "topk")),
             stable=True,
         )  # fmt: skip
-        indices = order.gather(dim, ranks).narrow(dim, 0, given.get("k", x.shape[dim]))
+        ranks = ranks.narrow(dim, 0, given.get("k", x.shape[dim]))
+        indices = order.gather(dim, ranks if given.get("sorted", True) else ranks.sort(dim).values)
         return indices if name == "argsort" else type(result)((x.gather(dim, indices), indices))
 
-    def _repointed(self, result: Any, x: Tensor, dim: Any = None, *_: Any, **others: Any) -> Any:
-        """Torch promises the first of a maximum's ties. Among whole numbers, as in a mask, a model
+    def _repointed(self, name: str, result: Any, args: Any, kwargs: Any) -> Any:
+        """Torch promises the first of an extreme's ties. Among whole numbers, as in a mask, a model
         may rely on that. Others tie by the accident of their rounding."""
-        indices = result if isinstance(result, Tensor) else result.indices
-        wanted = self._preferred
-        if wanted is None or wanted.numel() != indices.numel() or indices.is_floating_point():
+        x, wanted, is_pair = args[0], self._preferred, not isinstance(result, Tensor)
+        indices = result.indices if is_pair else result
+        if wanted is None or wanted.numel() != indices.numel() or not (is_pair or "arg" in name):
             return result
-        if not x.is_floating_point() or torch.equal(x, x.round()):
+        if name.endswith(("max", "min")) and (not x.is_floating_point() or x.equal(x.round())):
             return result
-        dim = others.get("axis", dim)
+        given = dict(zip(_PICKS[name], args[1:], strict=False)) | kwargs
+        dim = given.get("dim", given.get("axis", -1 if is_pair else None))
         rows = x.reshape(1, -1) if dim is None else x.movedim(dim, -1).reshape(-1, x.shape[dim])
         own, wanted = indices.reshape(-1, 1), wanted.reshape(-1, 1).long()
         wanted = wanted.clamp(0, rows.shape[1] - 1)
         tied = rows.gather(1, wanted) == rows.gather(1, own)
         indices = wanted.where(tied, own).reshape(indices.shape)
-        return indices if isinstance(result, Tensor) else type(result)((result.values, indices))
+        return type(result)((result.values, indices)) if is_pair else indices
 
     def _rerouted(self, result: Any, x: Tensor, dim: Any = (), *_: Any, **others: Any) -> Any:
         if isinstance(dim, Tensor) or "other" in others:
@@ -210,3 +212,8 @@ _SELECTIONS = {
     "sort": ("input", "dim", "descending"),
     "argsort": ("input", "dim", "descending"),
 }
+# Those that give one index along an axis, with their arguments after the input.
+_PICKS: dict[str, tuple[str, ...]] = dict.fromkeys(
+    ("argmax", "argmin", "max", "min", "median", "nanmedian", "mode"), ("dim",)
+)
+_PICKS["kthvalue"] = ("k", "dim")

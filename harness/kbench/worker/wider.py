@@ -5,7 +5,7 @@ softmax still sums to one, `m @ m.T` stays positive definite, and strides stay a
 
 A normal draw can take any value, so it is always widened. A uniform draw has bounds on which a
 derivation may rely, as a probability or an index does. It is widened only if it is merely
-scaled, shifted, cast and rearranged.
+scaled, shifted, cast and rearranged, and not so as to keep it on one side of zero.
 """
 
 import random
@@ -30,6 +30,7 @@ _DISCRETE_OR_SKEWED = re.compile(
     r"randint(_like)?|randperm|random_|bernoulli_?|multinomial|poisson|exponential_|log_normal_"
     r"|cauchy_|geometric_|_standard_gamma|_sample_dirichlet"
 )
+_SHIFTS = re.compile(r"(__[ri]?)?(add|sub|rsub)(_|__)?")
 _PLAIN = re.compile(
     r"(__[ri]?)?(add|sub|rsub|mul|div|truediv|neg|get|set|len|getitem|setitem|to|type|type_as"
     r"|float|half|bfloat16|double|cuda|cpu|clone|copy|detach|contiguous|requires_grad|view"
@@ -88,10 +89,10 @@ class Draws(TorchFunctionMode):
         for change in self._changes.get(len(self.kinds), ()):
             CHANGES[change](result)
         self.kinds.append(name)
-        self._drawn(result)
+        self._drawn(result, (args, kwargs))
         return result
 
-    def _drawn(self, tensor: torch.Tensor) -> None:
+    def _drawn(self, tensor: torch.Tensor, arguments: Any) -> None:
         pass
 
     def _derived(self, name: str, arguments: Any, result: Any) -> None:
@@ -105,6 +106,7 @@ class TracedDraws(Draws):
         super().__init__(seed, {})
         self._origins: dict[int, set[int]] = {}
         self._bounded: set[int] = set()
+        self._shifted: set[int] = set()
         self._storages: list[object] = []  # Weak references, which keep their keys taken.
 
     def origins(self, tensor: torch.Tensor) -> set[int]:
@@ -116,15 +118,22 @@ class TracedDraws(Draws):
         return self._origins.setdefault(storage._cdata, set())
 
     def widenable(self, tensor: torch.Tensor) -> set[int]:
+        bounded = self._bounded
+        if uniform := {n for n in self.origins(tensor) if self.kinds[n] in _UNIFORM}:
+            low, high = tensor.aminmax()
+            bounded = bounded | (uniform if high <= 0 else self._shifted if low >= 0 else set())
         return {
             number
             for number in self.origins(tensor)
             if self.kinds[number] in _NORMAL
-            or (self.kinds[number] in _UNIFORM and number not in self._bounded)
+            or (self.kinds[number] in _UNIFORM and number not in bounded)
         }
 
-    def _drawn(self, tensor: torch.Tensor) -> None:
-        self.origins(tensor).add(len(self.kinds) - 1)
+    def _drawn(self, tensor: torch.Tensor, arguments: Any) -> None:
+        self.origins(tensor).add(number := len(self.kinds) - 1)
+        low = next(iter(arguments[0][1:]), arguments[1].get("a", 0))
+        if self.kinds[number] == "uniform_" and low:
+            self._shifted.add(number)
 
     def _derived(self, name: str, arguments: Any, result: Any) -> None:
         if name.endswith("_like") or name.startswith("new_"):
@@ -136,6 +145,8 @@ class TracedDraws(Draws):
         whole = any(not (x.is_floating_point() or x.is_complex()) for x in targets)
         if whole or not _PLAIN.fullmatch(name):
             self._bounded |= origins
+        if _SHIFTS.fullmatch(name) and sum(bool(self.origins(x)) for x in operands) == 1:
+            self._shifted |= origins
         for tensor in targets:
             self.origins(tensor).update(origins)
 

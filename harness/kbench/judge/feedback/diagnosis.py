@@ -3,6 +3,7 @@
 import contextlib
 import traceback
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
@@ -24,6 +25,9 @@ _PLAIN_TYPES = ("Tensor", "Parameter")
 _KEPT_BYTES = 64 << 20
 MAX_RERUN_BYTES = 8 << 30  # Beyond this, running both sides again would keep the author waiting.
 _MASK_STORES = "Guard each store with a bounds check or a mask, as well as each load."
+_STATE = Pattern(
+    "The calls before it were right.", "Check what is kept from one call to the next, and its use."
+)
 
 
 class Diagnosis:
@@ -54,6 +58,9 @@ class Diagnosis:
                 evidence = self._gather(trial, output)
                 message += f" {patterns.worst(evidence)}"
                 found = self._explain(trial, output, evidence)
+        if trial.earlier and output.errors.wrong > max(output.errors.elements / 10, 1):
+            # Were it not for the state, so wide an error would have shown at the first call.
+            found = [_STATE, *(replace(pattern, hint=_STATE.hint) for pattern in found)]
         message = " ".join([message, *(pattern.finding for pattern in found)])
         hint = " ".join(dict.fromkeys(pattern.hint for pattern in found))
         general = "derivative of the reference's" if output.is_gradient else "reference's"

@@ -54,7 +54,9 @@ class Inquiry:
         evidence, plain = self._evidence, patterns.plain_cause(self._evidence)
         slow = sum(self._trial.actual.stopwatch_us) > MAX_REPEATED_US
         own = None if slow or self._problem.sequence_length else self._trace(self._solution)
-        again = next(iter(own.outputs[self._position :]), []) if own else []
+        again = (
+            own.outputs.get(self._trial.actual.leaves[self._output.name].name, []) if own else []
+        )
         gap = distance(again, self._sketch)
         varies = bool(again) and not plain and gap > max(self._error / 10, _NOISE)
         parting, steps = place.Parting(), None

@@ -50,7 +50,8 @@ class Evidence:
 
     def sampled(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Some finite pairs of values."""
-        got, want = (compare.widen(thinned(t)).real for t in (self.actual, self.expected))
+        sides = (compare.widen(thinned(t)) for t in (self.actual, self.expected))
+        got, want = (torch.cat([y.real, y.imag]) if y.is_complex() else y for y in sides)
         finite = got.isfinite() & want.isfinite()
         return got[finite], want[finite]
 
@@ -210,9 +211,9 @@ def _repeated(e: Evidence) -> Pattern | None:
 
 def _shuffled(e: Evidence) -> Pattern | None:
     """Any two draws of one distribution are alike once sorted, but not as alike as this."""
-    if compare.is_exact(e.expected) or not _FEW <= e.expected.numel() <= compare.PIECE:
+    if not e.expected.is_floating_point() or not _FEW <= e.expected.numel() <= compare.PIECE:
         return None
-    got, want = (compare.widen(y).real.flatten().sort().values for y in (e.actual, e.expected))
+    got, want = (compare.widen(y).flatten().sort().values for y in (e.actual, e.expected))
     if not (got - want).norm() < min(
         1e-5 * want.std() * len(want) ** 0.5, e.l2 * want.norm() / 1e3
     ):
@@ -363,6 +364,6 @@ def _along(axis: int, size: int, hit: torch.Tensor) -> Pattern | None:
             f"If the work is split into chunks or blocks of {first}, the state is lost between "
             "chunks, or the later blocks have a wrong offset or never run.",
         )
-    if len(hit) == last - first + 1:
+    if len(hit) == last - first + 1 and len(hit) < 0.75 * size:
         return Pattern(f"Only {where} are wrong.", "Check the strides and offsets along that axis.")
     return None

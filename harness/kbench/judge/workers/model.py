@@ -99,7 +99,9 @@ class RemoteModel:
                 call.changed[position] = after.to(self.storage_device, copy=True)
         if like and not timed:
             call.damaged_gap = self._arena.damaged_gap()
-        if not call.changed and not self.keeps_state:
+        if self.keeps_state:
+            self.worker.ask(m.KeepInputs())
+        elif not call.changed:
             empty = [(name, at, torch.empty(0)) for name, at, _ in inputs.output_gradients]
             self._repeatable = replace(inputs, tensors=[], output_gradients=empty)
         if self._low_memory:
