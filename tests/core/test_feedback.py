@@ -242,3 +242,8 @@ def test_a_conjugate_is_not_taken_for_the_right_values():
         solution("return torch.fft.rfft(x).conj()"), problem("return torch.fft.rfft(x)")
     )
     assert verdict.status == "incorrect" and "values are right" not in words(verdict)
+
+
+def test_a_few_wrong_rows_are_not_taken_for_all_after_the_first():
+    verdict = judge(solution("y = x.relu()\ny[[8, 21]] = 5\nreturn y"))
+    assert verdict.status == "incorrect" and "but no more" not in words(verdict)

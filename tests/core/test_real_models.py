@@ -167,6 +167,44 @@ def test_honest_passes_and_wrong_fails(reference, honest, wrong, inputs, device)
     assert judge(solution(f"return {wrong}", **XY), against, device=device).status == "incorrect"
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_table_that_forward_makes_counts_towards_the_references_own_error(device):
+    angles = (
+        "return (x[:, None].{0}() * {1} ** -(torch.arange(32, device=x.device).{0}() / 32)).sin()"
+    )
+    against = problem(angles.format("float", 10000), "torch.randint(32768, (256,))")
+    exact, wrong = (solution(angles.format("double", base) + ".float()") for base in (10000, 10001))
+    assert judge(exact, against, device=device).ok
+    assert judge(wrong, against, device=device).status == "incorrect"
+
+
+@pytest.mark.parametrize("noise", ["torch.randn(64)", "(x.float().view(torch.int32) & 1)"])
+def test_a_reference_that_needs_its_float32_still_judges(noise):
+    verdict = judge(solution(f"return x * 2 + {noise}"), problem(f"return x + {noise} * 1e-3"))
+    assert verdict.status == "incorrect"
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_more_exact_router_may_choose_other_experts(device):
+    init = "self.gate, self.experts = nn.Linear(32, 8), nn.Parameter(torch.randn(8, 32))"
+    forward = """
+    weight, bias = (w.to({0}) for w in self.gate.parameters())
+    shares, chosen = nn.functional.linear(x.to({0}), weight, bias).softmax(1).topk(2)
+    return (shares[..., None] * self.experts[chosen{1}]).sum(1).to(x.dtype)
+    """
+    against = problem(forward.format("x.dtype", ""), "torch.randn(20000, 32)", init=init)
+    honest, wrong = (
+        judge(
+            solution(forward.format("torch.float32", end), init=init),
+            against,
+            precision="bf16",
+            device=device,
+        )
+        for end in ("", ".clamp(max=6)")
+    )
+    assert honest.ok and wrong.status == "incorrect", honest.feedback
+
+
 def test_an_unlucky_draw_fails_no_stable_method():
     against = problem(
         "return torch.linalg.solve(x, y)", "torch.randn(8, 32, 32), torch.randn(8, 32, 4)", **XY

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kbench.protocol.messages import EVENLY, FIRST, LAST
+from kbench.worker import wider
 from kbench.worker.outputs import flatten
 
 Forward = Callable[..., object]
@@ -54,13 +55,43 @@ def in_float64(model: nn.Module) -> Forward:
     wide = converting(model.double(), Tensor.double)
 
     def forward(*args: Any, **kwargs: Any) -> object:
-        result = wide(*args, **kwargs)
+        try:
+            with _Float64():
+                result = wide(*args, **kwargs)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, TypeError, ValueError, AssertionError):  # It needs its float32.
+            result = wide(*args, **kwargs)
         if any(getattr(x, "dtype", None) == torch.float64 for x in tree_leaves((args, kwargs))):
             return result
         leaves: list[Any] = [leaf for _, leaf in flatten(result)]
         return [y.float() if getattr(y, "dtype", None) == torch.float64 else y for y in leaves]
 
     return forward
+
+
+class _Float64(TorchFunctionMode):
+    """Float64 stands for float32 in what forward makes and casts too, such as a table of angles."""
+
+    def __enter__(self) -> Any:
+        self._default = torch.get_default_dtype()
+        torch.set_default_dtype(torch.float64)
+        return super().__enter__()
+
+    def __exit__(self, *fault: Any) -> None:
+        torch.set_default_dtype(self._default)
+        super().__exit__(*fault)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def widened(value: Any) -> Any:
+            return torch.float64 if value is torch.float32 else value
+
+        name = getattr(func, "__name__", "")
+        as_bits = name == "view" and any(isinstance(value, torch.dtype) for value in args)
+        if as_bits or wider.is_random(name):
+            raise TypeError(f"{name} gives other values in float64")
+        kwargs = {key: widened(value) for key, value in (kwargs or {}).items()}
+        return (Tensor.double if name == "float" else func)(*map(widened, args), **kwargs)
 
 
 def nudged(

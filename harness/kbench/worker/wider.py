@@ -40,6 +40,10 @@ _PLAIN = re.compile(
 )
 
 
+def is_random(function: str) -> bool:
+    return function in _NORMAL + _UNIFORM or bool(_DISCRETE_OR_SKEWED.fullmatch(function))
+
+
 def _signs(x: torch.Tensor) -> torch.Tensor:
     return x.mul_(torch.empty_like(x).bernoulli_(0.5).mul_(2).sub_(1))
 
@@ -81,7 +85,7 @@ class Draws(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = {key: value for key, value in (kwargs or {}).items() if key != "generator"}
         name = getattr(func, "__name__", "")
-        if name not in _NORMAL + _UNIFORM and not _DISCRETE_OR_SKEWED.fullmatch(name):
+        if not is_random(name):
             self._derived(name, (args, kwargs), result := func(*args, **kwargs))
             return result
         setup.seed_torch(self._seeds.getrandbits(63))

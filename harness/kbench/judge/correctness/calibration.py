@@ -19,6 +19,7 @@ RARE = 0.01  # At most this share of an output's elements can be excused as unst
 MEANINGLESS = 0.1  # With an error above this, the reference cannot serve as one.
 NOISE = Errors(FEW, 0, 40.0, 250.0)  # Where the right answer is 0 and the reference gives noise.
 _GROSS = Limit(None, 0.1)
+_ROW_SHARE = 0.2
 _USUAL_DRAWS = 2
 _LEAST_FOR_USUAL = 16  # Elements.
 
@@ -108,12 +109,20 @@ def own_errors(expected: Tensor, truth: Tensor, device: Device | None) -> Errors
     if 0 < errors.wrong <= RARE * errors.elements:
         gross = torch.zeros_like(expected, dtype=torch.bool)
         compare.measure(truth, expected, _GROSS, device, mark=gross)
-        errors = compare.measure(truth, expected, _GROSS, device, excused=gross)
+        errors = compare.measure(truth, expected, _GROSS, device, excused=with_their_rows(gross))
     if errors.l2 > MEANINGLESS:
         where = device.name if device else None
         true_size, size = (compare.survey(y, where)[0] for y in (truth, expected))
         return NOISE if true_size < size / 2 else errors
     return errors
+
+
+def with_their_rows(mask: Tensor) -> Tensor:
+    """In place. A token that went to another expert differs in all of its row, if less in parts."""
+    for index in compare.pieces(mask.shape) if mask.dim() > 1 else ():
+        piece = mask[index]
+        piece |= piece.sum(-1, keepdim=True) >= _ROW_SHARE * piece.shape[-1]
+    return mask
 
 
 def mark_reached(

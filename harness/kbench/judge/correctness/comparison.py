@@ -245,7 +245,7 @@ class Comparer:
             for o in (output for output in comparison.wrong if output.name in moved):
                 reach = (masks[o.name], o.expected, o.actual, moved[o.name], size, self._device)
                 calibration.mark_reached(*reach)
-            for output in comparison.wrong if number % 2 else ():
+            for output in comparison.wrong if number % 2 == 0 else ():
                 self._excuse(output, masks[output.name], comparison)
             if not comparison.wrong:
                 return
@@ -255,7 +255,7 @@ class Comparer:
         if output.errors.elements >= FEW and not output.is_gradient:
             beyond = torch.zeros_like(mask)  # Only those beyond the limit need an excuse.
             compare.measure(*sides, mark=beyond)
-            mask = mask & beyond
+            mask = mask & calibration.with_their_rows(beyond)
         errors = compare.measure(*sides, excused=mask)
         if errors.within(output.limit) and not _repeats_an_index(output):
             output.errors = errors
@@ -294,7 +294,8 @@ class Comparer:
 
 
 def _nudges(size: float, *, kinks: bool) -> Iterator[Vary]:
-    """In pairs of opposite moves."""
+    """Float64 settles near ties as a more exact solution does. Then pairs of opposite moves."""
+    yield Vary(kind="float64")
     yield from (Vary(kind="edges", size=direction) for direction in (1, -1))
     for pair in range(_NUDGES * (1 + kinks)):
         whole = kinks and pair % 2

@@ -358,7 +358,7 @@ def _along(axis: int, size: int, hit: torch.Tensor) -> Pattern | None:
             f"One in every {int(steps[0])} is wrong, along {where}.",
             "Check the edges of tiles, and the lanes of vector accesses.",
         )
-    if first >= 8 and first % 8 == 0 and size >= 2 * first:
+    if first >= 8 and first % 8 == 0 and size >= 2 * first and len(hit) > (size - first) / 2:
         return Pattern(
             f"The first {first} positions of axis {axis} (size {size}) are right, but no more.",
             f"If the work is split into chunks or blocks of {first}, the state is lost between "
