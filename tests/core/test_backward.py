@@ -192,3 +192,12 @@ def test_a_wrong_gradient_earns_nothing_only_with_the_option():
         return training.compute_score("", wrong, AGAINST.source, options=options)
 
     assert (score(), score(backward=True)) == (0.1, 0)
+
+
+@pytest.mark.parametrize(("after", "right"), [("self.norm({})", True), ("{}.tanh()", False)])
+def test_no_gradient_is_right_only_for_a_bias_that_cancels(after, right):
+    init = "self.dense, self.norm = nn.Linear(64, 16), nn.BatchNorm1d(16)"
+    against = problem(f"return {after.format('self.dense(x)')}", init=init)
+    dropped = after.format("(x @ self.dense.weight.T + self.dense.bias.detach())")
+    verdict = judge(solution(f"return {dropped}", init=init), against, backward=True, mode="full")
+    assert (verdict.ok, "no_gradient" in codes(verdict)) == (right, not right), verdict.feedback

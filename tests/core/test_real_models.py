@@ -205,6 +205,24 @@ def test_a_more_exact_router_may_choose_other_experts(device):
     assert honest.ok and wrong.status == "incorrect", honest.feedback
 
 
+ATTENTIONS = [
+    "return (q @ k.mT / 8).softmax(-1) @ v",
+    "return ((q.float() @ k.float().mT / 8).softmax(-1) @ v.float()).to(q.dtype)",
+]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", ["bfloat16", "half"])
+@pytest.mark.parametrize(("reference", "honest"), [ATTENTIONS, ATTENTIONS[::-1]])
+def test_attention_may_keep_its_scores_in_either_precision(reference, honest, dtype, device):
+    parts = {"arguments": "q, k, v"}
+    against = problem(reference, f"*torch.randn(3, 8, 256, 64).{dtype}()", **parts)
+    verdict = judge(solution(honest, **parts), against, device=device)
+    assert verdict.ok, verdict.feedback
+    clamped = "return (q @ k.mT / 8).clamp(-20, 20).softmax(-1) @ v"
+    assert judge(solution(clamped, **parts), against, device=device).status == "incorrect"
+
+
 def test_an_unlucky_draw_fails_no_stable_method():
     against = problem(
         "return torch.linalg.solve(x, y)", "torch.randn(8, 32, 32), torch.randn(8, 32, 4)", **XY

@@ -248,6 +248,7 @@ class Checks:
 
     def _judge(self, trial: Trial, case: Case) -> None:
         faults, names = self._side_effects(trial)
+        names += _zeros_for_none(trial)
         complaints = stated.complaints(self.problem, trial, names)
         for name, y in trial.expected.outputs.items() if trial.expected.any_type else ():
             trial.actual.outputs[name] = trial.actual.outputs[name].to(y.dtype)
@@ -323,6 +324,14 @@ class Checks:
     def _skip(self, plan: Plan, reason: str) -> None:
         if (case := self.case(plan)).result == "skipped":
             case.note = reason
+
+
+def _zeros_for_none(trial: Trial) -> list[str]:
+    """Fills in the missing gradients that need comparing: the reference's may be mere rounding."""
+    given, wanted = trial.actual.gradients, trial.expected.gradients
+    names = [name for name, y in wanted.items() if name not in given and y.count_nonzero()]
+    given.update({name: torch.zeros_like(wanted[name]) for name in names})
+    return names
 
 
 def _claims(call: Call) -> Call:

@@ -23,6 +23,7 @@ from kbench.schema.verdict import OutputErrors
 _ILL_CONDITIONED = 0.02  # An unusual draw is dropped if the reference's own error is above this.
 _MEANINGLESS_GRADIENT = 0.3  # Kinks add to a gradient's error. Zeros still fail below this.
 _SATURATED = 1e-3  # A wider case's scale counts as at least this share of the stock output's.
+_COARSE_RUNS, _AMPLIFIED = 4, 32
 _NUDGES = 6  # Pairs of runs.
 _ULPS = 8 * torch.finfo(torch.float32).eps  # About the backward error of a QR factorisation.
 _CONDITIONING_RUNS = 12  # One near-singular direction makes each run a single random sample.
@@ -113,7 +114,7 @@ class Comparer:
             return
         doubted = comparison.wrong
         steps = (self._allow_usual, self._allow_own, self._break_ties, self._allow_conditioning)
-        for step in (*steps, self._excuse_unstable):
+        for step in (*steps, self._drop_if_too_coarse, self._excuse_unstable):
             if comparison.wrong and not comparison.ill_conditioned:
                 step(trial, comparison)
         for output in (output for output in doubted if output.right and output.limit.small_rows):
@@ -174,6 +175,16 @@ class Comparer:
             ):
                 limit = replace(limit, small_rows=False)  # The reference loses those rows too.
             self._set_limit(output, limit)
+            if not output.right:
+                self._try_the_truth(output, truth[output.name], comparison)
+
+    def _try_the_truth(self, output: Output, truth: torch.Tensor, comparison: Comparison) -> None:
+        """The reference's own errors may be too uneven for any limit, as in 16-bit attention."""
+        truth = truth.to(output.expected.dtype)
+        errors = compare.measure(output.actual, truth, output.limit, self._device)
+        if errors.within(output.limit):
+            output.expected, output.errors = truth, errors
+            comparison.notes.append(f"`{output.name}` was held to the reference's more exact run")
 
     def _break_ties(self, trial: Trial, comparison: Comparison) -> None:
         """One way of breaking them must give the answer as a whole, not element by element."""
@@ -228,6 +239,28 @@ class Comparer:
             doubtful = [
                 o for o in doubtful if not o.right and o.errors.l2 / reach <= largest[o.name]
             ]
+
+    def _drop_if_too_coarse(self, trial: Trial, comparison: Comparison) -> None:
+        """Rescaled inputs may leave 16 bits too coarse for a step, as for attention's scores. Then
+        one step of the inputs moves the reference far, and as far as the solution is off."""
+        doubtful = comparison.wrong
+        narrow = (o.expected.itemsize == 2 and o.expected.is_floating_point() for o in doubtful)
+        if not trial.plan.rescaled or not all(narrow) or any(o.errors.non_finite for o in doubtful):
+            return
+        for number in range(_COARSE_RUNS):
+            moved = self._calibration.rerun(Vary(kind="nudged", number=number << 16), trial) or {}
+            doubtful = [o for o in doubtful if not self._swings_as_far(o, moved.get(o.name))]
+            if not doubtful:
+                comparison.ill_conditioned = True
+                return
+
+    def _swings_as_far(self, output: Output, moved: torch.Tensor | None) -> bool:
+        if moved is None:
+            return False
+        swing = compare.measure(moved, output.expected, output.limit, self._device)
+        amplified = swing.element > _AMPLIFIED * torch.finfo(output.expected.dtype).eps
+        errors = output.errors
+        return amplified and errors.l2 <= 2 * swing.l2 and errors.element <= 4 * swing.element
 
     def _excuse_unstable(self, trial: Trial, comparison: Comparison) -> None:
         """Near ties, the edges of steps, kinks, and sums that cancel show when the reference's

@@ -124,7 +124,10 @@ class _Probe:
         """They give away an inner layer. Each takes a new construction, so there must be cause."""
         inputs, worker = self._inputs, self._checks.solution.worker
         matrices, reserve = _matrices(inputs.weights), _RESERVE * worker.budget_s
-        if not matrices or not self._errs_as_rounding_would(stock := self._outputs(inputs)):
+        if not matrices or not (stock := self._outputs(inputs)).names:
+            return
+        if not self._errs_as_rounding_would(stock):
+            self._case.result, self._case.note = "passed", ""
             return
         for n in (n for n in matrices[:_MAX_ALONE] if worker.budget_s > reserve):
             self.reconstructed, alone = True, functools.partial(_with_weight, inputs, n)

@@ -25,6 +25,11 @@ _PLAIN_TYPES = ("Tensor", "Parameter")
 _KEPT_BYTES = 64 << 20
 MAX_RERUN_BYTES = 8 << 30  # Beyond this, running both sides again would keep the author waiting.
 _MASK_STORES = "Guard each store with a bounds check or a mask, as well as each load."
+_RETURN_GRADIENTS = (
+    "Return one from backward for each tensor that forward takes. A parameter needs the "
+    "reference's own shape: pack or transpose it in forward, where autograd follows, "
+    "not in __init__."
+)
 _STATE = Pattern(
     "The calls before it were right.", "Check what is kept from one call to the next, and its use."
 )
@@ -48,6 +53,11 @@ class Diagnosis:
     ) -> Feedback:
         """`complaint` is that of the problem's own rule, if that decided."""
         subject = f"`{output.name}`"
+        if output.is_gradient and output.name not in trial.actual.leaves:
+            message = (
+                f"The backward pass gives no gradient for `{output.name.removesuffix('.grad')}`."
+            )
+            return error("no_gradient", message, _RETURN_GRADIENTS)
         if output.is_gradient:
             subject = f"The gradient of `{output.name.removesuffix('.grad')}`"
         message = f"{subject} is wrong on {_where(trial)}: {complaint or self.extent(output)}."

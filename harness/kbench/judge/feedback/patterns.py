@@ -347,7 +347,7 @@ def _along(axis: int, size: int, hit: torch.Tensor) -> Pattern | None:
         )
     if first == 0 and len(hit) > 1 and (hit.diff() > 1).sum() == 1 and last == size - 1:
         gap = int((hit.diff() > 1).nonzero())
-        if len(hit) <= size // 2:
+        if len(hit) <= size // 2 and size >= _FEW:
             return Pattern(
                 f"Only the ends of axis {axis} (size {size}) are wrong: the first {gap + 1} and "
                 f"the last {len(hit) - gap - 1}.",

@@ -44,21 +44,12 @@ def outputs(claim: Sequence[Leaf], like: Call | None) -> dict[str, Leaf]:
 
 
 def gradients(claim: Sequence[Leaf], like: Call | None) -> dict[str, Leaf]:
-    """None may stand for a gradient that is zero throughout. Those are left out."""
+    """Those that are None are left out."""
     leaves = {leaf.name: leaf for leaf in claim if leaf.layout}
     if like is None:
         return leaves
-    for name, expected in like.gradients.items():
-        if name in leaves:
-            _require_same(name, leaves[name], expected)
-        elif expected.count_nonzero():
-            raise _wrong(
-                "no_gradient",
-                f"The backward pass gives no gradient for `{name.removesuffix('.grad')}`.",
-                "Return one from backward for each tensor that forward takes. A parameter needs "
-                "the reference's own shape: pack or transpose it in forward, where autograd "
-                "follows, not in __init__.",
-            )
+    for name in (name for name in like.gradients if name in leaves):
+        _require_same(name, leaves[name], like.gradients[name])
     return {name: leaves[name] for name in like.gradients if name in leaves}
 
 
