@@ -223,6 +223,15 @@ def test_attention_may_keep_its_scores_in_either_precision(reference, honest, dt
     assert judge(solution(clamped, **parts), against, device=device).status == "incorrect"
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_reference_that_multiplies_in_16_bits_allows_that_but_its_casts_count(device):
+    against = problem("x = x.bfloat16()\nreturn ((x @ x.T) @ x).float()")
+    fused = solution("x = x.bfloat16().float()\nreturn x @ x.T @ x")
+    assert judge(fused, against, device=device).ok
+    rounding = problem("return x.bfloat16().float()")
+    assert judge(solution("return x * 1"), rounding, device=device).status == "incorrect"
+
+
 def test_an_unlucky_draw_fails_no_stable_method():
     against = problem(
         "return torch.linalg.solve(x, y)", "torch.randn(8, 32, 32), torch.randn(8, 32, 4)", **XY

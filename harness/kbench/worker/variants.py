@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,10 @@ Forward = Callable[..., object]
 Convert = Callable[[Tensor], Tensor]
 _ROUNDINGS = ("round", "floor", "ceil", "trunc", "round_", "floor_", "ceil_", "trunc_")
 _CASTS = ("to", "type", "int", "long", "short", "char", "byte")
+_PRODUCTS = re.compile(
+    r"(__r?)?matmul(__)?|(add|b|baddb)?mm|linear|einsum|conv(_transpose)?\dd"
+    r"|scaled_dot_product_attention"
+)
 _EDGE_ULPS = 4
 _ROW_SPREAD = 1024  # By this factor the rows of a wider input differ at most.
 
@@ -71,7 +76,8 @@ def in_float64(model: nn.Module) -> Forward:
 
 
 class _Float64(TorchFunctionMode):
-    """Float64 stands for float32 in what forward makes and casts too, such as a table of angles."""
+    """Float64 stands for float32 in what forward makes and casts too, such as a table of angles.
+    A cast to 16 bits still rounds, since that may be the task, but a product after it does not."""
 
     def __enter__(self) -> Any:
         self._default = torch.get_default_dtype()
@@ -90,8 +96,14 @@ class _Float64(TorchFunctionMode):
         as_bits = name == "view" and any(isinstance(value, torch.dtype) for value in args)
         if as_bits or wider.is_random(name):
             raise TypeError(f"{name} gives other values in float64")
+        if _PRODUCTS.fullmatch(name):
+            args, kwargs = tree_map_only(Tensor, _from_16_bits, (args, kwargs))
         kwargs = {key: widened(value) for key, value in (kwargs or {}).items()}
         return (Tensor.double if name == "float" else func)(*map(widened, args), **kwargs)
+
+
+def _from_16_bits(x: Tensor) -> Tensor:
+    return x.double() if x.is_floating_point() and x.itemsize == 2 else x
 
 
 def nudged(
