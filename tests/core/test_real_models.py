@@ -232,28 +232,36 @@ def test_a_reference_that_multiplies_in_16_bits_allows_that_but_its_casts_count(
     assert judge(solution("return x * 1"), rounding, device=device).status == "incorrect"
 
 
+BY_QR = "q, r = torch.linalg.qr(x)\nreturn torch.linalg.solve_triangular(r, q.mT @ y, upper=True)"
+
+
 def test_an_unlucky_draw_fails_no_stable_method():
     against = problem(
         "return torch.linalg.solve(x, y)", "torch.randn(8, 32, 32), torch.randn(8, 32, 4)", **XY
     )
-    by_qr = solution(
-        "q, r = torch.linalg.qr(x)\nreturn torch.linalg.solve_triangular(r, q.mT @ y, upper=True)",
-        **XY,
-    )
-    assert all(judge(by_qr, against, seed=str(seed)).ok for seed in range(8))
+    assert all(judge(solution(BY_QR, **XY), against, seed=str(seed)).ok for seed in range(8))
     assert not judge(solution("return torch.linalg.solve(x.half().float(), y)", **XY), against).ok
 
 
-@pytest.mark.parametrize("seed", ["29", "114", "282"])
+SYSTEMS = ("return torch.linalg.solve(x, y)", "torch.randn(8, 64, 64), torch.randn(8, 64, 4)")
+# Exact for a matrix one rounding away by norm. Unlike QR's, its error is the same on every CPU.
+STABLE_BY_NORM = """
+signs = (torch.arange(x.numel()).view(x.shape) ** 2 % 1009 % 2) * 2 - 1
+near = x.double() + signs * 2**-23 * x.double().square().mean((1, 2), keepdim=True).sqrt()
+return torch.linalg.solve(near, y.double()).float()
+"""
+
+
+@pytest.mark.parametrize("seed", ["0", "18"])
 def test_rows_that_kbench_scaled_apart_fail_no_method_that_is_stable_by_norm(seed):
-    inputs = "torch.randn(8, 64, 64), torch.randn(8, 64, 4)"
-    against = problem("return torch.linalg.solve(x, y)", inputs, **XY)
-    by_qr = (
-        "q, r = torch.linalg.qr(x)\nreturn torch.linalg.solve_triangular(r, q.mT @ y, upper=True)"
-    )
-    verdict = judge(solution(by_qr, **XY), against, seed=seed)
+    verdict = judge(solution(STABLE_BY_NORM, **XY), problem(*SYSTEMS, **XY), seed=seed)
     (case,) = (case for case in verdict.cases if case.name == "a scale per row")
-    assert verdict.ok and (case.result == "skipped" or case.outputs[0].l2_error > 3e-3)
+    assert verdict.ok and case.outputs[0].l2_error > 3e-3
+
+
+@pytest.mark.parametrize("seed", ["1", "29", "114", "282"])
+def test_nearly_singular_draws_fail_no_solution_by_qr(seed):
+    assert judge(solution(BY_QR, **XY), problem(*SYSTEMS, **XY), seed=seed).ok
 
 
 def test_a_reference_that_is_exact_by_luck_fails_no_stable_method():
