@@ -34,10 +34,10 @@ def own_daemon(tmp_path_factory):
 
 def processes():
     """The daemon's descendants and itself, each with its parent."""
-    found = {}
+    found, mark = {}, identity.address().name.encode()
     for folder in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
-            if identity.address().name.encode() in (folder / "cmdline").read_bytes():
+            if mark in (folder / "cmdline").read_bytes():
                 found[int(folder.name)] = int(
                     (folder / "stat").read_text().rpartition(")")[2].split()[1]
                 )
@@ -59,7 +59,8 @@ def daemon():
 
 def a_judge():
     """Of the daemon's children, only a judge on the CPU keeps to one core."""
-    ours = [pid for pid, parent in processes().items() if parent == daemon()]
+    root = daemon()
+    ours = [pid for pid, parent in processes().items() if parent == root]
     return next(pid for pid in ours if len(os.sched_getaffinity(pid)) == 1)
 
 
@@ -89,6 +90,7 @@ def test_a_killed_process_loses_no_verdict(victim):
         futures = [pool.submit(executor.evaluate, request(against=slow, card=0)) for _ in range(6)]
         assert eventually(lambda: named("reference"), 90)
         os.kill(victim(), signal.SIGKILL)
+        assert not all(future.done() for future in futures), "the kill came too late"
         assert [future.result().status for future in futures] == ["correct"] * 6
 
 
