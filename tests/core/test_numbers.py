@@ -180,6 +180,26 @@ def test_feedback_names_the_pattern(forward, expected):
     assert expected in words(verdict)
 
 
+FORGETTING = """
+state, keep, outputs = 0, torch.linspace(0.1, 0.5, 8), []
+for t in range(x.shape[1]):
+    state = x[:, t] + (0 if {lost} else keep * state)
+    outputs.append(state + ({off}))
+return torch.stack(outputs, 1)
+"""
+
+
+@pytest.mark.parametrize("length", [128, 300])
+@pytest.mark.parametrize(
+    ("lost", "off", "fades"), [("t % 64 == 0", "0", True), ("False", "64 <= t < 80", False)]
+)
+def test_feedback_tells_a_lost_state_that_fades_from_a_wrong_tile(length, lost, off, fades):
+    against = problem(FORGETTING.format(lost=False, off=0), f"torch.randn(2, {length}, 4, 8)")
+    verdict = judge(solution(FORGETTING.format(lost=lost, off=off)), against)
+    assert verdict.status == "incorrect"
+    assert ("chunks of 64, the state is lost" in words(verdict)) == fades
+
+
 @pytest.mark.parametrize("forms", [("none", "tanh"), ("tanh", "none")])
 def test_feedback_names_the_other_gelu(forms):
     reference, other = (f"return nn.GELU(approximate='{form}')(x)" for form in forms)

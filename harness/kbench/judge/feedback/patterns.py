@@ -293,10 +293,11 @@ def regions(e: Evidence) -> list[Pattern]:
         return [Pattern("Only this one element is wrong.", "Check the edges, and look for a race.")]
     found = []
     for axis, size in enumerate(wrong.shape):
-        hit = wrong.movedim(axis, 0).reshape(size, -1).any(dim=1).nonzero().flatten().cpu()
+        rows = wrong.movedim(axis, 0).reshape(size, -1)
+        hit = rows.any(dim=1).nonzero().flatten().cpu()
         # Scattered errors miss some indices by chance.
         if len(hit) < size and count >= 4 * len(hit) * (wrong.dim() > 1):
-            pattern = _along(axis, size, hit)
+            pattern = _fading(axis, rows, hit) or _along(axis, size, hit)
             found += [pattern] if pattern else []
     if found:
         return found[:3]
@@ -329,6 +330,22 @@ def _diagonal(wrong: torch.Tensor, count: int) -> list[Pattern]:
         return []
     finding = f"Only elements within {reach} of the diagonal of the last two axes are wrong."
     return [Pattern(finding, "Check the tiles that the diagonal cuts, and their masks.")]
+
+
+def _fading(axis: int, rows: torch.Tensor, hit: torch.Tensor) -> Pattern | None:
+    """A recurrence that forgets recovers from a lost state before the next chunk begins."""
+    chunk, size = int(hit[0]), len(rows)
+    if chunk < 8 or chunk % 8 or size < 2 * chunk:
+        return None
+    reach = int((hit % chunk).max())
+    begun, left = (int(rows[chunk + step :: chunk].count_nonzero()) for step in (0, reach))
+    starts = rows[chunk::chunk].any(dim=1)
+    if begun < max(4 * left, 4 * _FEW) or not starts.all():
+        return None
+    return Pattern(
+        f"Errors begin after every {chunk} positions of axis {axis} (size {size}), and fade.",
+        f"If the work is split into chunks of {chunk}, the state is lost between chunks.",
+    )
 
 
 def _along(axis: int, size: int, hit: torch.Tensor) -> Pattern | None:
