@@ -1,12 +1,23 @@
 """Shorthand for tests that send a few lines through the real judge."""
 
+import os
 import textwrap
 import time
+import zlib
+from collections import Counter
 
 import pytest
 from kbench import Problem, Request, evaluate
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+_SEEDS_DRAWN = Counter()
+
+
+def next_seed():
+    """Another one on every call, and the same ones on every run of the test."""
+    test = os.environ.get("PYTEST_CURRENT_TEST", "")
+    _SEEDS_DRAWN[test] += 1
+    return f"{zlib.crc32(test.encode()):08x}-{_SEEDS_DRAWN[test]}"
 
 
 def module(name, forward, init="", prelude="", arguments="x"):
@@ -36,7 +47,7 @@ def request(source=None, against=None, **options):
 
 
 def judge(source=None, against=None, **options):
-    return evaluate(request(source, against, **options))
+    return evaluate(request(source, against, **{"seed": next_seed()} | options))
 
 
 def words(verdict):

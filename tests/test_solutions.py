@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from judging import words
+from judging import next_seed, words
 from kbench import Request, evaluate
 from kbench.formats import catalog, starter
 from kbench.formats.folders import read_solution
@@ -69,7 +69,7 @@ def test_a_mutant_is_incorrect(mutant):
     path, backward = ROOT / mutant["solution"], mutant.get("backward", False)
     source = read_solution(path).replace(mutant["old"], mutant["new"])
     problem = for_gradients(path.parent.name) if backward else path.parent.name
-    how = {"device": device(path), "mode": "check", "backward": backward}
+    how = {"device": device(path), "mode": "check", "backward": backward, "seed": next_seed()}
     verdict = evaluate(Request.from_text(source, problem, **how))
     print(verdict.summary)
     assert verdict.status == "incorrect", verdict.feedback
