@@ -205,15 +205,22 @@ def test_a_more_exact_router_may_choose_other_experts(device):
     assert honest.ok and wrong.status == "incorrect", honest.feedback
 
 
-ATTENTIONS = [
-    "return (q @ k.mT / 8).softmax(-1) @ v",
-    "return ((q.float() @ k.float().mT / 8).softmax(-1) @ v.float()).to(q.dtype)",
-]
+NARROW = "return (q @ k.mT / 8).softmax(-1) @ v"
+SCALED_FIRST = "return (q / 8 @ k.mT).softmax(-1) @ v"
+WIDE = "return ((q.float() @ k.float().mT / 8).softmax(-1) @ v.float()).to(q.dtype)"
+
+
+def test_scores_that_overflow_float16_fail_where_the_references_do_not():
+    parts, seed = {"arguments": "q, k, v"}, "37c885ba-1"  # An outlier of q meets one of k.
+    against = problem(WIDE, "*torch.randn(3, 8, 256, 64).half()", **parts)
+    verdict = judge(solution(NARROW, **parts), against, seed=seed)
+    assert "with outliers" in verdict.summary and "the arithmetic overflows" in words(verdict)
+    assert judge(solution(SCALED_FIRST, **parts), against, seed=seed).ok
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", ["bfloat16", "half"])
-@pytest.mark.parametrize(("reference", "honest"), [ATTENTIONS, ATTENTIONS[::-1]])
+@pytest.mark.parametrize(("reference", "honest"), [(NARROW, WIDE), (WIDE, SCALED_FIRST)])
 def test_attention_may_keep_its_scores_in_either_precision(reference, honest, dtype, device):
     parts = {"arguments": "q, k, v"}
     against = problem(reference, f"*torch.randn(3, 8, 256, 64).{dtype}()", **parts)
