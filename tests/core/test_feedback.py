@@ -247,3 +247,17 @@ def test_a_conjugate_is_not_taken_for_the_right_values():
 def test_a_few_wrong_rows_are_not_taken_for_all_after_the_first():
     verdict = judge(solution("y = x.relu()\ny[[8, 21]] = 5\nreturn y"))
     assert verdict.status == "incorrect" and "but no more" not in words(verdict)
+
+
+@pytest.mark.parametrize(
+    ("case", "wrong"),
+    [
+        ("outliers", "x.abs().amax(1, True) > 20 * x.abs().median(1, True).values"),
+        ("a scale per row", "x.abs().mean(1, True) < x.abs().mean(1).max() / 8"),
+    ],
+)
+def test_places_that_kbench_chose_are_not_blamed_on_the_indices(case, wrong):
+    first = f"wrong = {wrong}\nreturn x.where(wrong.cumsum(0) * wrong != 1, x + x.flip(1))"
+    verdict = judge(solution(first), problem("return x * 1", "torch.randn(32, 512)"))
+    assert f"with {case}" in verdict.summary
+    assert "axis" not in words(verdict) and "tail" not in words(verdict)

@@ -28,6 +28,11 @@ class Plan:
         return any(change != SIGNS for change, _ in self.changes)
 
     @property
+    def uneven(self) -> bool:
+        """Whether some places, chosen at random, have larger values than the others."""
+        return any(change in ("a scale per row", "outliers") for change, _ in self.changes)
+
+    @property
     def key(self) -> str:
         """Cases with one key have one distribution, and so one limit."""
         return f"{self.shape.name}/{self.changes}"

@@ -136,7 +136,7 @@ class Diagnosis:
             stale = "its answer to the call before, which had other inputs"
             lookalikes[stale] = self._previous[output.name]
         sides = (output.actual, output.expected, wrong, output.limit, output.errors.l2)
-        return Evidence(*sides, lookalikes, self._device)
+        return Evidence(*sides, lookalikes, self._device, uneven=trial.plan.uneven)
 
     def _explain(self, trial: Trial, output: Output, evidence: Evidence) -> list[Pattern]:
         if output.name not in trial.expected.outputs:

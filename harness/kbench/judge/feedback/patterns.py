@@ -34,6 +34,7 @@ class Evidence:
     lookalikes: Mapping[str, torch.Tensor]  # Other tensors of the call, by their descriptions.
     device: Device | None = None
     terms: int = 0  # Of the reference's longest sum.
+    uneven: bool = False  # kbench has scaled random places of the inputs.
 
     @property
     def on_a_card(self) -> bool:
@@ -285,9 +286,9 @@ def _narrow_type(e: Evidence) -> Pattern | None:
 
 
 def regions(e: Evidence) -> list[Pattern]:
-    """Where rounding is the cause, the elements beyond the limit are there by chance."""
+    """With rounding as the cause, or uneven inputs, the wrong elements are there by chance."""
     wrong, count = e.wrong, int(e.wrong.count_nonzero())
-    if count in (0, wrong.numel()) or rounding(e) or _constant(e):
+    if count in (0, wrong.numel()) or e.uneven or rounding(e) or _constant(e):
         return []
     if count == 1:
         return [Pattern("Only this one element is wrong.", "Check the edges, and look for a race.")]
