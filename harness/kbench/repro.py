@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from kbench import build
+from kbench.build import architectures
 from kbench.client import access
 from kbench.devices import cards
 from kbench.devices.registry import DEVICES
@@ -45,7 +46,11 @@ def main(folder: Path) -> int:
     try:
         verdict, task = store.load(folder), store.read(folder / store.TASK, store.Task)
         source = files.read(folder / store.SOURCE, "solution", limit=replies.MAX_READ_BYTES)
-        with tempfile.TemporaryDirectory(prefix="kbench-") as scratch, contextlib.chdir(scratch):
+        with (
+            tempfile.TemporaryDirectory(prefix="kbench-") as scratch,
+            contextlib.chdir(scratch),
+            architectures.unset(),
+        ):
             differences = _run(verdict, task, source)
     except (KbenchError, replies.BadSource) as error:
         print(f"kbench: {getattr(error, 'message', error)}", file=sys.stderr)

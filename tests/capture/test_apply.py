@@ -1,6 +1,7 @@
 """From capture through the judge and back into the model."""
 
 import copy
+import os
 import pickle
 import shutil
 from pathlib import Path
@@ -185,12 +186,16 @@ def test_a_solution_that_assumes_the_recorded_mask_does_not_pass():
     assert failed == ["16x8 varied"]
 
 
-def test_the_library_that_the_judge_built_is_loaded(capsys):
+def test_the_library_that_the_judge_built_is_loaded(capsys, monkeypatch):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.0;9.0+PTX")  # As in many containers.
     model, loader = torch.nn.Sequential(torch.nn.Tanh()), cpp_extension.load_inline
     with kbench.capture(model) as found:
         model(X)
     source = (
         "from torch.utils.cpp_extension import load_inline\n"
+        "import os\n"
+        "assert 'TORCH_CUDA_ARCH_LIST' not in os.environ\n"
+        "os.environ['TORCH_CUDA_ARCH_LIST'] = '9.0a'\n"
         "code = 'at::Tensor f(at::Tensor x) { return x.tanh(); }'\n"
         "own = load_inline('own', code, functions='f')\n"
         "class ModelNew(Model):\n    def forward(self, x):\n        return own.f(x)\n"
@@ -198,6 +203,7 @@ def test_the_library_that_the_judge_built_is_loaded(capsys):
     applied = kbench.apply(model, submitted(found.problems["Tanh"], source))
     assert torch.equal(model(X), X.tanh()) and applied.calls["Tanh"].solution == 1
     assert "built again" not in capsys.readouterr().err and cpp_extension.load_inline is loader
+    assert os.environ["TORCH_CUDA_ARCH_LIST"] == "8.0;9.0+PTX"
 
 
 @torch.no_grad()
@@ -228,7 +234,7 @@ def test_the_commands_take_a_saved_model():
 
 @pytest.mark.gpu
 @torch.no_grad()
-def test_the_example_kernels_go_into_a_llama():
+def test_the_example_kernels_go_into_a_llama(capsys):
     model = llama(dtype=torch.bfloat16).cuda()
     files = {"LlamaMLP": "mlp.py", "LlamaRMSNorm": "rmsnorm.py"}
     run = hub.workloads(model, batch=2, tokens=6, new_tokens=3)["generate"]
@@ -241,3 +247,4 @@ def test_the_example_kernels_go_into_a_llama():
     ]
     result = kbench.apply(model, runs).compare(run, seconds=0)
     assert result.ok and not any(counts.original for counts in result.calls.values()), str(result)
+    assert "built again" not in capsys.readouterr().err

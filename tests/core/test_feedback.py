@@ -169,6 +169,7 @@ def border(y):
         (lambda y: y.put(torch.arange(64, 4096), torch.randn(4032)), {}, "is right", "small"),
         (lambda y: y.put(torch.arange(40, 4096), torch.randn(4056)), {}, "first 40 elem", "row"),
         (lambda y: y.flip(1) * (torch.arange(64) < 8)[:, None], {}, "last 3,584 elements", "small"),
+        (lambda y: y.put(torch.arange(2, 14), torch.randn(12)), {"shape": (8, 2)}, "", "tail"),
         (border, {"shape": (2, 3, 16, 16)}, "border of width 1", "small"),
     ],
 )
@@ -242,6 +243,13 @@ def test_a_conjugate_is_not_taken_for_the_right_values():
         solution("return torch.fft.rfft(x).conj()"), problem("return torch.fft.rfft(x)")
     )
     assert verdict.status == "incorrect" and "values are right" not in words(verdict)
+
+
+def test_a_places_hint_gives_way_to_a_mistake_that_gives_the_same():
+    rows = "torch.randn(32, 64) * (torch.arange(32) >= 8)[:, None].add(1e-2)"
+    against = problem("return x * (x.square().mean(1, True) + 1e-5).rsqrt()", rows)
+    hint = judge(solution("return x * x.square().mean(1, True).rsqrt()"), against).feedback[0].hint
+    assert "If that is not it: Check the strides" in hint
 
 
 def test_a_few_wrong_rows_are_not_taken_for_all_after_the_first():

@@ -101,6 +101,29 @@ def test_an_illegal_access_calls_memcheck_unless_that_is_switched_off():
     assert run(forward, sanitize=False).tools == []
 
 
+@pytest.mark.parametrize(
+    ("error", "due"),
+    [
+        ("operation not supported on global/shared address space", {"memcheck"}),
+        ("misaligned address", {"memcheck"}),
+        ("hardware stack error", {"memcheck"}),
+        ("invalid program counter", {"memcheck"}),
+        ("unspecified launch failure", {"memcheck"}),
+        ("CUDA_ERROR_INVALID_ADDRESS_SPACE", {"memcheck"}),
+        ("an illegal instruction was encountered", {"memcheck", "synccheck"}),
+        ("invalid configuration argument", set()),
+    ],
+)
+def test_every_fault_of_a_running_kernel_calls_its_tools(error, due):
+    assert results(run(f"raise RuntimeError('CUDA error: {error}')")).keys() == due
+
+
+def test_an_illegal_instruction_is_not_blamed_on_an_index():
+    report = INVALID.replace("Invalid __global__ write of size 4 bytes", "Illegal instruction")
+    verdict = run(f"under('memcheck', {report!r})\nreturn x.relu()", sanitize=True)
+    assert "Illegal instruction" in verdict.summary and "mask names" in verdict.feedback[0].hint
+
+
 def test_steady_wrong_values_call_no_tool():
     verdict = run("return x.relu() + 1")
     assert (verdict.status, verdict.tools) == ("incorrect", [])

@@ -1,7 +1,9 @@
 """`TORCH_CUDA_ARCH_LIST`, read as torch reads it."""
 
+import contextlib
+import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 VARIABLE = "TORCH_CUDA_ARCH_LIST"
 ARCHITECTURE = re.compile(r"([0-9]{1,2})\.([0-9][af]?)(\+PTX)?")
@@ -16,6 +18,17 @@ _NAMED = {
     "Blackwell+Tegra": "11.0",
     "Blackwell": "10.0;10.3;12.0;12.1+PTX",
 }
+
+
+@contextlib.contextmanager
+def unset() -> Iterator[None]:
+    """A solution starts without the host's value, which containers often set, and leaves none."""
+    before = os.environ.pop(VARIABLE, None)
+    try:
+        yield
+    finally:
+        os.environ.pop(VARIABLE, None)
+        os.environ.update({} if before is None else {VARIABLE: before})
 
 
 def parse(value: str) -> tuple[str, ...]:

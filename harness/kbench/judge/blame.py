@@ -8,6 +8,7 @@ import signal
 import torch
 
 from kbench import errors
+from kbench.judge import kernel_faults
 from kbench.judge.job import Job, Results, Room
 from kbench.judge.sharing.turns import Evicted
 from kbench.judge.workers.builder import Builder
@@ -36,9 +37,6 @@ _NEEDS_A_CARD = re.compile(
 )
 _JIT_ERRORS = re.compile(r"(triton|cutlass|tvm|tilelang)\..*(Compil|OutOfResources|PTXAS|DSL)")
 _CARD_ADVICE = {
-    "illegal memory access|CUDA_ERROR_ILLEGAL_ADDRESS": "A kernel reads or writes out of bounds. "
-    "Check its indices and bounds checks; the error may surface after the kernel at fault.",
-    "misaligned": "A vector access needs an address that is a multiple of its size.",
     "invalid configuration|too many resources|CUDA error: invalid argument": "Check the launch: "
     "at most 1024 threads a block, no grid of size 0, at most 65535 blocks in y and z, and no "
     "more than 48 KB of shared memory without cudaFuncSetAttribute.",
@@ -198,12 +196,13 @@ def _raised(fault: Raised, on_a_card: bool) -> Failed:
     if any(_JIT_ERRORS.match(kind) for kind in fault.error.types):
         return Failed("compile_error", error("compile_error", words, "Fix the kernel.", line))
     advice = _CARD_ADVICE | _ADVICE if on_a_card else _ADVICE
-    hints = (hint for pattern, hint in advice.items() if re.search(pattern, words))
+    hints = [hint for pattern, hint in advice.items() if re.search(pattern, words)]
+    if on_a_card and (in_a_kernel := kernel_faults.named_in(words)):
+        hints = [f"{in_a_kernel.hint} The error may surface after the kernel at fault."]
     code = "cuda_error" if re.search("CUDA.error", words, re.I) else "exception"
     code = "out_of_memory" if fault.out_of_memory else code
-    return Failed(
-        "runtime_error", error(code, words, next(hints, "Fix the line that raises."), line)
-    )
+    hint = hints[0] if hints else "Fix the line that raises."
+    return Failed("runtime_error", error(code, words, hint, line))
 
 
 def _name_own_line(crash: Feedback, builder: Builder, output: str) -> None:

@@ -52,7 +52,7 @@ class Options(BaseModel):
     packages: tuple[str, ...] = optional(())
     """Further packages that both sides may import: names that this Python finds, or folders."""
     sanitize: bool | None = optional(None)
-    """Run compute-sanitizer. By default, only after an illegal access or outputs that vary."""
+    """Run compute-sanitizer. By default, only after a kernel's fault or outputs that vary."""
     ncu: bool = optional(False)
     """Read the counters of a right solution's kernels with Nsight Compute."""
 

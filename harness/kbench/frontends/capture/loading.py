@@ -19,6 +19,7 @@ from torch import nn
 from torch.utils import cpp_extension
 
 from kbench import build
+from kbench.build import architectures
 from kbench.errors import KbenchError, MachineError, UsageError
 from kbench.formats import files, packed
 from kbench.frontends.capture import manifest
@@ -137,7 +138,7 @@ class Run:
         sys.path[:0] = self._paths
         extensions.install(self._library)
         try:
-            with contextlib.chdir(self._files):
+            with contextlib.chdir(self._files), architectures.unset():
                 yield
         finally:
             cpp_extension.load_inline, cpp_extension.load = loaders

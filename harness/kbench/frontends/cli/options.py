@@ -41,7 +41,7 @@ SanitizeOption = Annotated[
     bool | None,
     Option(
         "--sanitize/--no-sanitize",
-        help="Run compute-sanitizer. By default, only after an illegal access or varying outputs.",
+        help="Run compute-sanitizer. By default, only after a kernel's fault or varying outputs.",
     ),
 ]
 StockOnlyOption = Annotated[

@@ -45,7 +45,7 @@ class Submission(Record):
     backward: bool | None = None
     """Check the gradients too, and time both passes together."""
     sanitize: bool | None = None
-    """Run compute-sanitizer. By default, only after an illegal access or outputs that vary."""
+    """Run compute-sanitizer. By default, only after a kernel's fault or outputs that vary."""
     ncu: bool | None = None
     """Read the kernels' counters with Nsight Compute."""
     shapes: tuple[str, ...] = Field(default=(), max_length=100)

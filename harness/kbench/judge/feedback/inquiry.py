@@ -69,7 +69,9 @@ class Inquiry:
                 parting = place.find(steps.values, own.values, inputs, evidence.tolerance)
             if not plain and not varies and (cause := self._mistake(parting.step, bool(steps))):
                 cause = replace(cause, line=parting.pattern.line if parting.pattern else None)
-                return [cause, *patterns.regions(evidence)]  # Another slip may give the same.
+                # Another slip may give the same.
+                places = patterns.regions(evidence)
+                return [cause, *(replace(p, hint=f"If that is not it: {p.hint}") for p in places)]
         if missing := self._missing_weights():
             return [missing, *filter(None, [plain])]
         varies &= patterns.rounding(evidence) is None  # Atomics in a narrow type vary as much.

@@ -303,7 +303,7 @@ def regions(e: Evidence) -> list[Pattern]:
     if found:
         return found[:3]
     first = int(wrong.reshape(-1).byte().argmax())
-    if first and count > 0.4 * (wrong.numel() - first) and first > wrong.numel() / 10:
+    if first >= _FEW and count > 0.4 * (wrong.numel() - first) and first > wrong.numel() / 10:
         tail = wrong.numel() - first
         return [Pattern(f"Only the tail is wrong: the last {tail} elements in memory.", _TAIL)]
     if first >= _FEW and count > 0.9 * (wrong.numel() - first):

@@ -2,12 +2,12 @@
 
 import contextlib
 import functools
-import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+from kbench.judge import kernel_faults
 from kbench.judge.correctness import compare
 from kbench.judge.correctness.checks import Checks
 from kbench.judge.job import Job, Results
@@ -19,9 +19,6 @@ from kbench.protocol import messages as m
 from kbench.schema.feedback import Failed, warning
 from kbench.schema.verdict import CompiledKernel, Feedback, Tool, ToolRun
 
-_ILLEGAL_ACCESS = re.compile(
-    "illegal (memory access|address)|ILLEGAL_ADDRESS|misaligned address|MISALIGNED_ADDRESS"
-)
 _REPEATS = 3
 _QUICK_US = 1e6  # A longer call is not worth repeating.
 _ANSWER_S = 3
@@ -80,8 +77,10 @@ def _sanitizers_due(job: Job, found: Results, *, has_kernels: bool) -> list[Tool
     if not (has_kernels and found.failure and found.checks):
         return []
     for item in found.failure.feedback:
-        if item.code == "out_of_bounds" or _ILLEGAL_ACCESS.search(item.message):
+        if item.code == "out_of_bounds":
             return ["memcheck"]
+        if fault := kernel_faults.named_in(item.message):
+            return [*fault.tools]
     return [*sanitizer.TOOLS] * _varies(found.checks)
 
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Sequence
 
+from kbench.judge import kernel_faults
 from kbench.judge.profiling.sanitizer_log import Report
 from kbench.protocol.session import Place
 from kbench.schema import text
@@ -34,7 +35,6 @@ _KINDS: dict[Tool, tuple[str, str]] = {
         "Allocate that tensor with zeros, or write every element before it is read.",
     ),
 }
-_MISALIGNED = "A vector access needs an address that is a multiple of its size."
 
 
 def describe(
@@ -56,7 +56,8 @@ def describe(
             what = f"{report.what} at {_where(place, code)} {report.thread}".strip()
             what += f"; the address {report.address}" * bool(report.address)
         kind, hint = _KINDS[tool]
-        hint = _MISALIGNED if "misaligned" in report.address else hint
+        if fault := kernel_faults.named_in(f"{report.what} {report.address}"):
+            hint = fault.hint
         message = f"{tool}, in `{kernel}`: {what}. This happened on {case}."
         item = error(kind, message, hint, place.line if place.file == code.main else None)
         item.excerpt = text.printable(place.text[:300])
