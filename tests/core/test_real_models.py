@@ -382,6 +382,7 @@ def test_lower_precision_behind_a_sum(reference, forward, options, lowered, devi
 
 
 INNER = "self.first, self.second = nn.Linear(64, 512), nn.Linear(512, 512)"
+PACKED = "self.packed = nn.Buffer(self.second.weight.detach().half(), persistent=False)"
 IN_HALF = "h.half().float() @ {}.float().T + self.second.bias"
 
 
@@ -390,7 +391,7 @@ IN_HALF = "h.half().float() @ {}.float().T + self.second.bias"
     ("init", "product", "lowered"),
     [
         ("", IN_HALF.format("self.second.weight.half()"), True),
-        ("self.packed = self.second.weight.detach().half()", IN_HALF.format("self.packed"), True),
+        (PACKED, IN_HALF.format("self.packed"), True),
         ("", "h @ self.second.weight.bfloat16().float().T + self.second.bias", True),
         ("", "self.second(h) + 1e-5", False),
     ],
