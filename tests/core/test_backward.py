@@ -52,6 +52,22 @@ def test_both_passes_are_checked_and_timed_under_the_references_names(device):
     assert "  solution: forward " in reply.for_verdict(verdict).text
 
 
+# The CPU counts no memory, so this stands in for a card on which the first call keeps 32 MiB.
+FIRST_CALL_KEEPS_MEMORY = """
+import gc
+from kbench.devices.base import Runner
+(runner,) = (found for found in gc.get_objects() if issubclass(type(found), Runner))
+added = iter([(32 << 20) + (1 << 20)] * 2)
+runner.memory = lambda: (1 << 30, next(added, 1 << 20))
+"""
+
+
+def test_what_the_first_call_allocates_for_good_does_not_count_as_saved():
+    source = solution("return self.dense(x).tanh()", prelude=FIRST_CALL_KEEPS_MEMORY, **DENSE)
+    (timing,) = judge(source, AGAINST, backward=True, mode="full").timings
+    assert timing.solution_halves.saved_bytes == (1 << 20) - 32 * 48 * 4
+
+
 @pytest.mark.parametrize(
     ("gradients", "said"),
     [

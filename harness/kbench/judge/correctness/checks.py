@@ -24,6 +24,9 @@ from kbench.schema.verdict import Case, Draws, Feedback, OutputErrors
 
 # The second draw meets the memory that the first freed.
 _STOCK_DRAWS = {"kbench": 2, "kernelbench": 5, "flashinfer": 3, "sol-execbench": 10, "gpumode": 2}
+# The last gives the memory saved for the backward pass. The first also allocates what stays, such
+# as cuBLAS's workspace, and the second has guard bands.
+_BACKWARD_DRAWS = 3
 _REST_S = 10  # For the other workloads, once one has failed.
 _WIDER_CALLS_WITH_STATE = 3
 MAX_TRIED_ALONE = 8
@@ -84,10 +87,11 @@ class Checks:
 
     def _run(self, announce: Callable[[str], None], *, stock_only: bool) -> None:
         problem, device = self.problem.problem, self.problem.card.device.name
+        draws = max(_STOCK_DRAWS[self._rules], _BACKWARD_DRAWS * self.problem.setting.backward)
         for shape in problem.timed:
             announce((plan := Plan(shape.label(device), "stock", shape)).name)
             try:
-                self._check(plan, max(_STOCK_DRAWS[self._rules], self.problem.sequence_length))
+                self._check(plan, max(draws, self.problem.sequence_length))
             except Failed:
                 self.stock_passed = False
                 raise
