@@ -32,7 +32,8 @@ def main(version, *command):
     rules = {numbers: [seccomp.fail(errno.EPERM)] for numbers in REFUSED.values()}
     linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
     seccomp.install(rules | {(435, 435): [seccomp.fail(errno.ENOSYS)]})  # clone3
-    with tempfile.TemporaryDirectory() as home:
+    # Where torch came without bytecode, the daemon may still be writing that into the cache.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:
         Path(home, "sitecustomize.py").write_text(OLDER_LINUX.format(version=version))
         path = os.pathsep.join(filter(None, [home, os.environ.get("PYTHONPATH")]))
         env = os.environ | {"HOME": home, "KBENCH_CACHE": f"{home}/cache", "PYTHONPATH": path}

@@ -17,7 +17,7 @@ from kbench.errors import MachineError
 from kbench.storage.paths import cache_dir
 
 _ROOM_BYTES = 2 << 30  # A precompiled header and a few builds.
-NEWEST_TORCH = "2.14"  # That the tests have run on.
+NEWEST_TORCH = "2.16"  # That the tests have run on.
 
 
 @dataclass(frozen=True)
