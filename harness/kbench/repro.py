@@ -49,7 +49,7 @@ def main(folder: Path) -> int:
         with (
             tempfile.TemporaryDirectory(prefix="kbench-") as scratch,
             contextlib.chdir(scratch),
-            architectures.unset(),
+            architectures.apart({}),
         ):
             differences = _run(verdict, task, source)
     except (KbenchError, replies.BadSource) as error:

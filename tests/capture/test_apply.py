@@ -198,7 +198,9 @@ def test_the_library_that_the_judge_built_is_loaded(capsys, monkeypatch):
         "os.environ['TORCH_CUDA_ARCH_LIST'] = '9.0a'\n"
         "code = 'at::Tensor f(at::Tensor x) { return x.tanh(); }'\n"
         "own = load_inline('own', code, functions='f')\n"
-        "class ModelNew(Model):\n    def forward(self, x):\n        return own.f(x)\n"
+        "class ModelNew(Model):\n    def forward(self, x):\n"
+        "        assert os.environ['TORCH_CUDA_ARCH_LIST'] == '9.0a'  # For a build made here.\n"
+        "        return own.f(x)\n"
     )
     applied = kbench.apply(model, submitted(found.problems["Tanh"], source))
     assert torch.equal(model(X), X.tanh()) and applied.calls["Tanh"].solution == 1

@@ -21,14 +21,20 @@ _NAMED = {
 
 
 @contextlib.contextmanager
-def unset() -> Iterator[None]:
-    """A solution starts without the host's value, which containers often set, and leaves none."""
-    before = os.environ.pop(VARIABLE, None)
+def apart(own: dict[str, str]) -> Iterator[None]:
+    """Hide the host's value, which containers often set. `own` keeps the solution's meanwhile."""
+    hosts = _take()
+    os.environ.update(own)
+    own.clear()
     try:
         yield
     finally:
-        os.environ.pop(VARIABLE, None)
-        os.environ.update({} if before is None else {VARIABLE: before})
+        own.update(_take())
+        os.environ.update(hosts)
+
+
+def _take() -> dict[str, str]:
+    return {VARIABLE: os.environ.pop(VARIABLE)} if VARIABLE in os.environ else {}
 
 
 def parse(value: str) -> tuple[str, ...]:

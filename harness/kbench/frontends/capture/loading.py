@@ -102,6 +102,7 @@ class Run:
             if name != Path(solution.main) and (self._files / name).is_relative_to(folder)
         }
         self._own_modules: dict[str, ModuleType] = {}
+        self._own_architectures: dict[str, str] = {}
         root = ModuleType(f"kbench_files_{next(_NUMBERS)}")
         root.__path__, sys.modules[root.__name__] = [str(self._files)], root
         with self.as_in_the_judge():
@@ -138,7 +139,7 @@ class Run:
         sys.path[:0] = self._paths
         extensions.install(self._library)
         try:
-            with contextlib.chdir(self._files), architectures.unset():
+            with contextlib.chdir(self._files), architectures.apart(self._own_architectures):
                 yield
         finally:
             cpp_extension.load_inline, cpp_extension.load = loaders
