@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 from judging import eventually, judge, problem, request, solution, words
 from kbench import Problem, errors, evaluate
+from kbench.client import launcher
 from kbench.storage import store
 from kbench.storage.locks import Lock
 
@@ -213,7 +214,7 @@ def test_a_fault_on_the_card(forward, status, message):
 
 @pytest.mark.gpu
 def test_a_problem_is_judged_in_little_more_memory_than_its_reference_needs():
-    subprocess.run([sys.executable, "-m", "kbench", "stop"], check=True)  # It would give way.
+    launcher.stop()  # An idle judge would give up its memory, and so leave more room.
     hog = (
         "import torch; x = torch.empty(torch.cuda.mem_get_info()[0] - (7 << 30), "
         "dtype=torch.uint8, device='cuda'); print(flush=True); input()"
