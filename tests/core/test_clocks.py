@@ -132,8 +132,11 @@ def test_a_noisy_empty_round_does_not_shrink_the_reference():
     assert agreement.pairs(EMPTY, reference, reference)[1].reference == [100.0]
 
 
-def test_no_claim_is_much_shorter_than_an_empty_call():
+def test_no_claim_is_shorter_than_an_empty_call():
     assert EMPTY.by_stopwatch(Samples(stopwatch=[0.0])) == [1.5]
+    times = [3.0, 2.8, 3.1]
+    empty = NullCallOverhead.of(Samples(times, [Reading(290, 400)], [[time] for time in times]))
+    assert empty.by_stopwatch(Samples(stopwatch=[1.0, 2.9])) == [2.8, 2.9]
 
 
 SOURCE = """

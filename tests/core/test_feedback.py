@@ -143,6 +143,10 @@ def two_wrong(y):
     return y
 
 
+def diagonal_tiles(y):
+    return y + torch.block_diag(*torch.randn(8, 16, 16)).triu()
+
+
 def border(y):
     y[..., [0, -1], :] += 1
     y[..., [0, -1]] += 2
@@ -170,6 +174,9 @@ def border(y):
         (lambda y: y.put(torch.arange(40, 4096), torch.randn(4056)), {}, "first 40 elem", "row"),
         (lambda y: y.flip(1) * (torch.arange(64) < 8)[:, None], {}, "last 3,584 elements", "small"),
         (lambda y: y.put(torch.arange(2, 14), torch.randn(12)), {"shape": (8, 2)}, "", "tail"),
+        (diagonal_tiles, {"shape": (128, 128)}, "within 15 of the diagonal", "chunks"),
+        (lambda y: y.flip(0) + 1e-2 * torch.randn_like(y), {"offset": 150}, "all near 150", "prec"),
+        (lambda y: torch.randn_like(y) / 9 - 30, {"offset": 50}, "", "times"),
         (border, {"shape": (2, 3, 16, 16)}, "border of width 1", "small"),
     ],
 )

@@ -322,6 +322,10 @@ def test_a_checker_decides():
     against = problem("return x.tanh()", prelude=CHECKER)
     assert judge(solution("return -x.tanh()"), against).ok
     assert "not the same up to signs" in judge(solution("return x * 1"), against).summary
+    assert (
+        "a bfloat16 number"
+        in judge(solution("return x.tanh().bfloat16().float()"), against).summary
+    )
     lax = problem(prelude="def check_outputs(*_): return True")
     assert "checker lets zeros pass" in " ".join(client.audit(lax, Options(device="cpu")))
     with pytest.raises(errors.ProblemError, match="refuses the reference's own"):
@@ -504,3 +508,13 @@ def test_an_answer_that_goes_stale_is_not_taken_for_lower_precision():
     forward = "self.calls += 1\nif self.calls <= 8:\n    self.last = x.tanh()\nreturn self.last"
     verdict = judge(solution(forward, init="self.calls = 0"), problem("return x.tanh()"))
     assert verdict.status == "incorrect" and "lower_precision" not in codes(verdict)
+
+
+@pytest.mark.gpu
+def test_the_profile_of_each_shape_holds_the_solutions_kernels_alone():
+    functions = "def get_inputs(n):\n    return [torch.randn(n)]\nget_init_inputs = list\n"
+    shapes = [{"name": str(n), "args": {"n": n}} for n in (64, 128, 256)]
+    source = module("Model", "return x.relu()") + functions
+    against = Problem(name="sizes", source=source, spec=Spec(schema_version=1, timed=shapes))
+    verdict = judge(solution(), against, device="cuda", mode="full")
+    assert [kernel.launches for kernel in verdict.kernels] == [1]

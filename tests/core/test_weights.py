@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from judging import codes, judge, problem, solution
 from kbench.worker.setup import WEIGHT_SEED, seed
 from kbench.worker.watch import sample
 from kbench.worker.weights import Draft, Weight
@@ -120,3 +121,21 @@ def test_the_solution_gets_the_weights(kind, reference):
 def test_weights_without_a_place_are_named(reference):
     _, places = Draft(lambda: nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))).finish(reference[1])
     assert places == {f"{a}.{n}": f"{b}.{n}" for a, b in ("a0", "b1") for n in ("weight", "bias")}
+
+
+@pytest.mark.parametrize(
+    "names",
+    [("w", "b", "gamma", "beta"), ("bn_bias", "bn_weight", "b", "w")],
+    ids=["by order", "by name"],
+)
+def test_a_solution_that_absorbs_its_layers_gets_their_weights(names):
+    init = "self.fc, self.bn = nn.Linear(64, 64), nn.BatchNorm1d(64)"
+    against = problem("return self.bn(self.fc(x).sin())", init=init)
+    start = {"w": "randn(64, 64)", "gamma": "ones(64)", "bn_weight": "ones(64)"}
+    lines = [f"self.{n} = nn.Parameter(torch.{start.get(n, 'zeros(64)')})" for n in names]
+    lines += ["self.register_buffer('running_mean', torch.zeros(64))"]
+    affine = "self.gamma, self.beta" if "gamma" in names else "self.bn_weight, self.bn_bias"
+    forward = f"return torch.batch_norm((x @ self.w.T + self.b).sin(), {affine}, "
+    forward += "None, None, True, 0.1, 1e-5, False)"
+    verdict = judge(solution(forward, init="\n".join(lines)), against)
+    assert verdict.ok and "unmatched_weights" not in codes(verdict), verdict.summary

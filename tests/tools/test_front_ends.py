@@ -24,7 +24,7 @@ def test_an_agents_tool_turns_its_option_on_and_is_no_submission(name, options):
     assert request.options.mode == "check"
 
 
-def test_a_leaderboard_on_a_gpu_can_sanitize_what_it_ranks(monkeypatch, tmp_path):
+def test_a_leaderboard_on_a_gpu_sanitizes_what_it_ranks(monkeypatch, tmp_path):
     card = cards.Card(device="cuda", id="0", name="H100")
     versions = {"kbench": __version__, "torch": made.TORCH}
     machine = {"device": "cuda", "card": "H100", "versions": versions}
@@ -37,13 +37,13 @@ def test_a_leaderboard_on_a_gpu_can_sanitize_what_it_ranks(monkeypatch, tmp_path
 
     monkeypatch.setattr(cards, "usable", lambda device: [card])
     monkeypatch.setattr(Executor, "evaluate", evaluate)
-    judge = judging.Judge(Options(sanitize=True), tmp_path)
+    judge = judging.Judge(Options(), tmp_path)
     entry = tree.Solution(problem="add_rmsnorm", name="a", source=made.SOURCE)
     judge.enter(entry), judge.measure(entry)
     assert asked == [True, False] and judge.holds(judge.new[0])
     submitted = stored.summarise(made.verdict(machine=machine), tmp_path / "run", tmp_path)
     assert not judge.holds(submitted)
-    assert judging.Judge(Options(), tmp_path).holds(submitted)
+    assert judging.Judge(Options(sanitize=False), tmp_path).holds(submitted)
 
 
 def test_the_most_that_the_tools_can_say_is_shown_and_fits_a_reply():

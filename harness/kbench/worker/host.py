@@ -84,7 +84,7 @@ class ModelHost:
     def construct(self, command: m.Construct) -> m.Constructed:
         self._call = self._program = None
         offered = [
-            Weight(info.name, self._view(layout), info.stock, info.perturbed)
+            Weight(info.name, self._view(layout), info.stock, info.perturbed, info.parameter)
             for info, layout in zip(command.weights, command.values, strict=True)
         ]
         draft, self._draft = self._draft or self._new_draft(command.init), None

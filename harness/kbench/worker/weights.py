@@ -22,6 +22,7 @@ class Weight:
     value: torch.Tensor
     stock: Sample  # Of its value before any perturbation.
     perturbed: bool
+    parameter: bool = True
 
 
 Rule = tuple[Sequence[Slot], Callable[[Slot, Weight], bool]]  # Candidates, and a test.
@@ -114,9 +115,14 @@ class Draft:
         """By name; then by value, which the shared seed gives; then by order and shape."""
         slot_of = {id(slot.tensor): slot for slot in self._slots}
         matches: dict[Slot, Weight] = {}
+        # `norm_bias` stands for `norm.bias`, as in a module that has absorbed its layers.
+        named = {name.replace(".", "_"): tensor for name, tensor in self._names.items()}
+        named = {key: t for key, t in named.items() if all(key != w.name for w in weights)}
+        named |= self._names
         left = []
         for weight in weights:
-            slot = slot_of.get(id(self._names.get(weight.name)))
+            tensor = named.get(weight.name, named.get(weight.name.replace(".", "_")))
+            slot = slot_of.get(id(tensor))
             fits = slot is not None and _same_shape(slot.tensor, weight.value)
             if slot and fits and (not slot.derived or slot.history[-1] == weight.stock):
                 matches.setdefault(slot, weight)
@@ -124,15 +130,21 @@ class Draft:
                 left.append(weight)  # A derived tensor is right once its source is.
         free = [slot for slot in self._slots if slot not in matches and not slot.derived]
         parameters = [slot for slot in free if isinstance(slot.tensor, nn.Parameter)]
-        by_value = _pair(left, [(parameters, _has_been), (free, _has_been)])
-        in_step = len(parameters) == len(left) and all(
-            _same_shape(slot.tensor, weight.value)
-            for slot, weight in zip(parameters, left, strict=True)
-        )
-        if len(by_value) < len(left) and in_step:
-            return matches | dict(zip(parameters, left, strict=True))
-        rules = [(parameters, _equally_flat), (parameters, lambda slot, weight: True)]
-        return matches | _pair(left, rules, by_value)
+        # A running mean of zeros must not take the place of a bias, so such buffers choose last.
+        first = [weight for weight in left if weight.parameter or not _flat(weight.stock)]
+        first = left if _in_step(parameters, left) else first
+        by_value = [(parameters, _has_been), (free, _has_been)]
+        by_shape = [(parameters, _equally_flat), (parameters, lambda slot, weight: True)]
+        pairs = _pair(first, by_value)
+        if len(pairs) < len(first) and _in_step(parameters, first):
+            pairs = dict(zip(parameters, first, strict=True))
+        return matches | _pair(left, by_value + by_shape, _pair(first, by_shape, pairs))
+
+
+def _in_step(slots: Sequence[Slot], weights: Sequence[Weight]) -> bool:
+    return len(slots) == len(weights) and all(
+        _same_shape(slot.tensor, weight.value) for slot, weight in zip(slots, weights, strict=True)
+    )
 
 
 def _pair(

@@ -39,6 +39,7 @@ def trace(passes: Sequence[Callable[[], object]]) -> list[Launch] | None:
         return None
     launches = []
     for number, work in enumerate(passes):
+        cupti.cuptiActivityFlushAll(1)  # It has gone on recording since the last trace.
         _records.clear()
         memory.tick()
         torch.cuda.synchronize()

@@ -40,7 +40,7 @@ class Judge:
         """The runs that this judge has stored."""
         self.runs, self._report = runs, report
         self._executor = Executor(self.options)
-        self._sanitizes = self.card.device != "cpu" and bool(options.sanitize)
+        self._sanitizes = self.card.device != "cpu" and options.sanitize is not False
 
     def enter(self, solution: Solution) -> Result:
         """Judge a solution, and store its verdict."""

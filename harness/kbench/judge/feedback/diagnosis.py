@@ -63,11 +63,15 @@ class Diagnosis:
         message = f"{subject} is wrong on {_where(trial)}: {complaint or self.extent(output)}."
         found: list[Pattern] = []
         with _optional():
-            by_checker = complaint and trial.inputs.weights.described.has_checker
-            if not (by_checker or output.right or brief):
+            if not (output.right or brief):
                 evidence = self._gather(trial, output)
-                message += f" {patterns.worst(evidence)}"
-                found = self._explain(trial, output, evidence)
+                if complaint and trial.inputs.weights.described.has_checker:
+                    # It may allow other answers, so a large difference from this one says nothing.
+                    cause = patterns.plain_cause(evidence) or patterns.rounding(evidence)
+                    found = [cause] if cause else []
+                else:
+                    message += f" {patterns.worst(evidence)}"
+                    found = self._explain(trial, output, evidence)
         if trial.earlier and output.errors.wrong > max(output.errors.elements / 10, 1):
             # Were it not for the state, so wide an error would have shown at the first call.
             found = [_STATE, *(replace(pattern, hint=_STATE.hint) for pattern in found)]

@@ -12,6 +12,7 @@ from kbench.judge.correctness.compare import Limit, thinned
 
 _TAIL = "Round the number of blocks or tiles up, and guard the remainder with a bounds check."
 _SMALL = 0.02  # An error as a whole that rounding could give.
+_ROUNDED = 4e-3  # Up to this, one rounding of the result to bfloat16 could.
 _LONG_SUM = 1 << 15
 _FEW = 8
 _LOOSE = 3e-3  # Values further apart are not the same, however wrong the output is.
@@ -93,8 +94,9 @@ def worst(evidence: Evidence) -> str:
 
 def find(evidence: Evidence) -> list[Pattern]:
     """What the places of the errors say, then what their values say."""
-    finders = (plain_cause, _swapped_axes, _shifted, _zeros, _repeated, _shuffled)
-    found = (finder(evidence) for finder in (*finders, _factor_or_offset, rounding, _narrow_type))
+    finders = [plain_cause, _swapped_axes, _shifted, _zeros, _repeated, _shuffled]
+    finders += (_factor_or_offset, rounding, _narrow_type, _level_alone)
+    found = (finder(evidence) for finder in finders)
     values = next(filter(None, found), None)
     return [*regions(evidence), *filter(None, [values])]
 
@@ -241,7 +243,8 @@ def _factor_or_offset(e: Evidence) -> Pattern | None:
             f"It is the expected value plus a constant, {offset:.5g}.",
             "Look for a missing or doubled term, or a wrong initial value.",
         )
-    if scaled < min(error, got.norm().item()) / 5 and e.l2 >= _SMALL and len(got) >= 4 * _FEW:
+    varied = len(got) >= 4 * _FEW and want.std() > want.mean().abs() / 5  # Else any value is.
+    if scaled < min(error, got.norm().item()) / 5 and e.l2 >= _SMALL and varied:
         return Pattern(
             f"It is about {factor:.3g} times the expected value.",
             "Look for terms that a sum misses or counts twice, or for a wrong scale.",
@@ -266,13 +269,26 @@ def rounding(e: Evidence) -> Pattern | None:
             "one by one in float32.",
             "Keep several partial sums and add those at the end, or accumulate in double.",
         )
-    if len(got) < _FEW:
+    if len(got) < _FEW or _level_alone(e):
         return None
     triton = ' (Triton\'s dot uses TF32 unless input_precision="ieee")' * e.on_a_card
     return _narrow_type(e) or Pattern(
         "The errors are small, and spread over the elements.",
         f"That comes of arithmetic in a lower precision{triton}, of an approximate formula, or "
         "of a small term such as eps that is missing.",
+    )
+
+
+def _level_alone(e: Evidence) -> Pattern | None:
+    """Sums of positive terms are all alike, so even the wrong terms give a small error."""
+    got, want = e.sampled()
+    if len(got) < 4 * _FEW or not _ROUNDED < e.l2 < _SMALL or (got - want).std() < want.std() / 2:
+        return None
+    return Pattern(
+        f"The values are all near {want.mean().item():.3g}, which hides much: the errors are as "
+        "large as the differences between the expected values.",
+        "Do not take this for rounding. Check which elements go into each result: the indices of "
+        "the loads, and the axis of each sum or softmax.",
     )
 
 
@@ -292,6 +308,8 @@ def regions(e: Evidence) -> list[Pattern]:
         return []
     if count == 1:
         return [Pattern("Only this one element is wrong.", "Check the edges, and look for a race.")]
+    if band := _diagonal(wrong, count):  # Along one axis, its tiles would look like chunks.
+        return band
     found = []
     for axis, size in enumerate(wrong.shape):
         rows = wrong.movedim(axis, 0).reshape(size, -1)
@@ -310,7 +328,7 @@ def regions(e: Evidence) -> list[Pattern]:
         finding = f"The first {first} elements in memory are right, and hardly any after them."
         row = "That is one row: check the length of a row in each index."
         return [Pattern(finding, row if first == wrong.shape[-1] else "Check the later offsets.")]
-    return _borders(wrong, count) or _diagonal(wrong, count)
+    return _borders(wrong, count)
 
 
 def _borders(wrong: torch.Tensor, count: int) -> list[Pattern]:

@@ -35,6 +35,7 @@ class NullCallOverhead:
     uncertainty: float
     early_overhead_us: float | None = None
     passes: int = 1
+    least_stopwatch: float = 0.0
 
     @classmethod
     def of(cls, samples: Samples) -> "NullCallOverhead":
@@ -45,11 +46,12 @@ class NullCallOverhead:
         spread = median(abs(call_us - median(calls)) for call_us in calls)
         early = [r.early_overhead_us for r in samples.readings if r.early_overhead_us is not None]
         early_us, passes = median(early) if early else None, len(samples.passes[0])
-        return cls(median(calls), judge_overhead_us, stopwatch, spread, early_us, passes)
+        figures = (median(calls), judge_overhead_us, stopwatch, spread, early_us, passes)
+        return cls(*figures, least_stopwatch=min(samples.stopwatch))
 
     def by_stopwatch(self, samples: Samples) -> list[float]:
-        """No claim counts as much shorter than doing nothing."""
-        return [max(claim, self.stopwatch / 2) for claim in samples.stopwatch]
+        """No claim counts as shorter than an empty round's, which the judge's clock could miss."""
+        return [max(claim, self.least_stopwatch, self.stopwatch / 2) for claim in samples.stopwatch]
 
     def by_judge(self, samples: Samples) -> list[float]:
         # To run during the judge's own work, a solution must make the card switch contexts twice

@@ -47,8 +47,8 @@ def leaderboard(
     timeout: shared.TimeoutOption = 120,
     backward: shared.BackwardOption = False,
     sanitize: Annotated[
-        bool, Option("--sanitize", help="Run compute-sanitizer on GPU entries.")
-    ] = False,
+        bool, Option("--sanitize/--no-sanitize", help="Run compute-sanitizer on GPU entries.")
+    ] = True,
     sandbox: shared.SandboxOption = True,
     dataset: shared.DatasetOption = None,
     as_json: shared.JsonOption = False,
