@@ -132,6 +132,13 @@ def test_a_noisy_empty_round_does_not_shrink_the_reference():
     assert agreement.pairs(EMPTY, reference, reference)[1].reference == [100.0]
 
 
+def test_slow_rounds_of_the_reference_alone_leave_no_room_for_a_forged_stopwatch():
+    reference = Samples(stopwatch=[100.0], readings=[Reading(387, 2800)] * 4)
+    forged = Samples(stopwatch=[10.0], readings=[Reading(387, 400)] * 4)
+    assert agreement.pairs(EMPTY, reference, forged)[1].speedup[0] == 1
+    assert agreement.pairs(EMPTY, reference, reference)[1].speedup[0] == 1
+
+
 def test_no_claim_is_shorter_than_an_empty_call():
     assert EMPTY.by_stopwatch(Samples(stopwatch=[0.0])) == [1.5]
     times = [3.0, 2.8, 3.1]

@@ -94,7 +94,9 @@ def _loaded(worker: Worker, command: m.LoadProblem) -> Worker:
     worker.handlers[m.WantBuild] = lambda _: worker.post(refusal)
     try:
         links = {name: worker.readable(path, name) for name, path in command.links.items()}
+        budget = worker.budget_s
         worker.ask(command.model_copy(update={"links": links}))
+        worker.load_s = budget - worker.budget_s
     except BaseException:
         worker.close()
         raise
@@ -204,7 +206,7 @@ class PreparedProblem:
             if worker.channel.hung_up():
                 worker.close()
                 raise HarnessError("A worker was killed before it was used.")
-            if loading.seconds > _SLOW_LOAD_S and not self._ahead:
+            if worker.load_s > _SLOW_LOAD_S and not self._ahead:
                 self._ahead.append(start())
             return worker
 
@@ -285,10 +287,15 @@ class PreparedProblems:
         finally:
             with self._mutex:
                 problem.users -= 1
-            self.trim(int(_KEPT_SHARE * self._card.total_bytes))
+            self._trim(int(_KEPT_SHARE * self._card.total_bytes))
 
-    def trim(self, kept_bytes: int) -> None:
-        """Close unused problems, the oldest first."""
+    def clear(self) -> None:
+        """Close all that are unused, and give their memory back."""
+        if self._trim(0):
+            self._card.device.empty_cache()
+
+    def _trim(self, kept_bytes: int) -> bool:
+        """Close unused problems, the oldest first. True if there was one to close."""
         with self._mutex:
             unused = [(key, p) for key, p in reversed(self._problems.items()) if not p.users]
             dropped, count = [], 0
@@ -299,5 +306,4 @@ class PreparedProblems:
                     dropped.append(self._problems.pop(key))
         for problem in dropped:
             problem.close()
-        if dropped:
-            self._card.device.empty_cache()
+        return bool(dropped)

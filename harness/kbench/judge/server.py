@@ -43,7 +43,7 @@ class Judge:
             thread.join()
         with self._card.turns.seated(Seat(lambda: False, contextlib.nullcontext)):
             self._supply.clear()
-            self._problems.trim(0)
+            self._problems.clear()
 
     def _serve_client(self, client: Channel) -> None:
         try:

@@ -36,7 +36,7 @@ def admitted(job: Job, room: Room) -> Iterator[Visit]:
         job.supply.restock(2)  # Their contexts start beside the judge's own.
     with job.card.admit(alone=room is not Room.SHARED) as visit:
         if room is not Room.SHARED:
-            job.problems.trim(0)
+            job.problems.clear()
             job.supply.clear()
         yield visit
 

@@ -53,7 +53,7 @@ class NullCallOverhead:
         """No claim counts as shorter than an empty round's, which the judge's clock could miss."""
         return [max(claim, self.least_stopwatch, self.stopwatch / 2) for claim in samples.stopwatch]
 
-    def by_judge(self, samples: Samples) -> list[float]:
+    def by_judge(self, samples: Samples, most_charged: float = math.inf) -> list[float]:
         # To run during the judge's own work, a solution must make the card switch contexts twice
         # more, which takes as long as an empty round. It is then charged all of it, and more.
         margin = 0.7 * self.call_us / self.passes + 0.05 * self.judge_overhead_us
@@ -69,7 +69,7 @@ class NullCallOverhead:
         times = []
         for reading in readings:
             excess = self._excess(reading)
-            charged = excess + margin if excess > margin else 0.0
+            charged = min(excess + margin, most_charged) if excess > margin else 0.0
             times.append(max(reading.call_us - self.call_us + charged, 0) + self.stopwatch)
         return times
 
@@ -94,11 +94,14 @@ def pairs(empty: NullCallOverhead, reference: Samples, solution: Samples) -> tup
     """Both sides by the stopwatch, and by the judge's clock.
 
     The reference's stopwatch is honest. Where it reads higher than the judge's clock, noise in the
-    empty round would otherwise shrink the reference, at the solution's cost.
+    empty round would otherwise shrink the reference, at the solution's cost. Nor does it hide
+    work, so it is charged for slow rounds only as far as the solution is.
     """
     stopwatch = Pair(empty.by_stopwatch(reference), empty.by_stopwatch(solution))
-    by_judge = max(empty.by_judge(reference), stopwatch.reference, key=median)
-    return stopwatch, Pair(by_judge, empty.by_judge(solution))
+    charged = empty.by_judge(solution)
+    charge = median(charged) - median(empty.by_judge(solution, 0))
+    by_judge = max(empty.by_judge(reference, charge), stopwatch.reference, key=median)
+    return stopwatch, Pair(by_judge, charged)
 
 
 def resolution(

@@ -10,7 +10,6 @@ from kbench.judge.workers.worker import Worker
 
 class Loading:
     def __init__(self, load: Callable[[], Worker], turns: Turns) -> None:
-        self.seconds = 0.0
         self._load, self._turns, self._dropped = load, turns, False
         self._outcome: Worker | BaseException | None = None
         self._thread = threading.Thread(target=self._run)
@@ -38,9 +37,7 @@ class Loading:
     def _run(self) -> None:
         # A problem's code may use the card, so it takes its turn like an evaluation.
         with self._turns.seated(Seat(lambda: self._dropped, contextlib.nullcontext)):
-            start = self._turns.clock()
             try:
                 self._outcome = self._load()
             except BaseException as fault:
                 self._outcome = fault
-            self.seconds = self._turns.clock() - start

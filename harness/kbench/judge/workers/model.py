@@ -41,6 +41,7 @@ class RemoteModel:
         self._flag = 0
         self._repeatable: Inputs | None = None  # Of the last call, if they still lie in the arena.
         self._last_views: list[torch.Tensor] = []
+        self._sizes: list[int] | None = None  # Of the last call's inputs.
         self._flagged = False
         worker.handlers[m.Window] = self._open_window
 
@@ -141,7 +142,7 @@ class RemoteModel:
         self.worker.ask(m.Release())
 
     def forget(self) -> None:
-        self._repeatable, self._last_views = None, []
+        self._repeatable, self._last_views, self._sizes = None, [], None
         self._windows.close()
         self._arena.close()
 
@@ -165,9 +166,12 @@ class RemoteModel:
         earlier, self._repeatable = self._repeatable if warm and not new_shape else None, None
         if not new_shape and (not timed or (move and earlier and self.last_us < _BRIEF_US)):
             self._arena.move(carry=earlier is not None)
-        forget = new_shape or self._windows.crowded
-        if forget:
+        # Not by `new_shape`, which a checker's tensors also cause: mapping anew takes milliseconds.
+        sizes = [x.nbytes for x in inputs.all_tensors]
+        forget, self._sizes = sizes != self._sizes or self._windows.crowded, sizes
+        if forget or new_shape:
             self._last_views = []
+        if forget:
             self._windows.close()
         return m.Arm(
             arguments=self._arguments(inputs),

@@ -72,6 +72,7 @@ class Worker:
         self.process, self.channel, self.folder, self.turns = process, channel, folder, turns
         self.budget_s: float = PROBLEM_LIMIT_S  # How long the judge will still wait for it.
         self.handlers: dict[type[Message], Callable[[Any], None]] = {}  # For what precedes a reply.
+        self.load_s = 0.0  # What the problem's own file took, without the worker's start.
         self.broken = False  # It cannot take another command.
 
     def __enter__(self) -> Self:
