@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -18,6 +19,7 @@ from kbench.judge.workers.calls import Call, Inputs
 from kbench.judge.workers.worker import Raised
 from kbench.protocol.messages import Vary
 from kbench.schema import rules
+from kbench.schema.problem import Problem, Shape
 
 MAX_INPUTS = 12
 _CONFIRMATIONS = 3  # Draws for a finding on a few numbers, which can agree by chance.
@@ -56,6 +58,10 @@ class Audit:
         )
         self._calibration = Calibration(problem, last_resort=True)
         self._comparer = Comparer(problem, self._calibration)
+        if not problem.footprint and (largest := _largest(problem.problem)) is not self._shape:
+            inputs = problem.draw(largest, problem.seed, "size", forward_only=True)
+            problem.note_size(inputs, self._reference.call(inputs))
+            del inputs
         self._reset()
         self._inputs = self._draw("audit")
         self._first = self._reference.call(self._inputs)
@@ -228,6 +234,15 @@ class Audit:
             return False
         limit = self._comparer.limit(name, output)
         return compare.measure(other, output, limit, self._problem.card.device).within(limit)
+
+
+def _largest(problem: Problem) -> Shape:
+    """A guess from the arguments, so that the card has room before that shape is reached."""
+
+    def size(shape: Shape) -> int:
+        return math.prod(n for key, n in shape.args.items() if key != "seed" and type(n) is int)
+
+    return max(problem.timed, key=size)
 
 
 @contextlib.contextmanager
