@@ -1,6 +1,6 @@
 """Time the bundled solutions, their public peers and the floor, in one run on one card.
 
-    pip install fla-core liger-kernel
+    pip install fla-core liger-kernel flashinfer-python flash-qla
     python benchmarks/peers.py [PROBLEM ...] [--backward] [--only NAME ...] [--json FILE]
 
 This is a benchmark of trusted code in one process. `kbench submit` gives the verdicts.
@@ -101,10 +101,29 @@ def fla_delta_rule(reference: nn.Module, inputs: list[Tensor]) -> Call:
     )
 
 
+def flashinfer_delta_rule(reference: nn.Module, inputs: list[Tensor]) -> Call:
+    from flashinfer.gdn_prefill import chunk_gated_delta_rule
+
+    q, k, v, g, beta = (x[0] for x in inputs[:5])
+    state = {"initial_state": inputs[5], "output_final_state": True, "cu_seqlens": inputs[6].long()}
+    return partial(chunk_gated_delta_rule, q, k, v, g.exp(), beta, **state)  # exp is not timed
+
+
+def flashqla_delta_rule(reference: nn.Module, inputs: list[Tensor]) -> Call:
+    from flash_qla import chunk_gated_delta_rule
+
+    state = {"initial_state": inputs[5], "output_final_state": True, "state_v_first": True}
+    return partial(chunk_gated_delta_rule, *inputs[:5], **state, cu_seqlens=inputs[6])
+
+
 PEERS: dict[str, dict[str, Contender]] = {
     "add_rmsnorm": {"Liger": liger_rmsnorm, "FLA": fla_rmsnorm, "torch.compile": compiled},
     "gated_delta_attention": {"FLA": fla_attention},
-    "gdn_chunk_prefill": {"FLA": fla_delta_rule},
+    "gdn_chunk_prefill": {
+        "FlashInfer": flashinfer_delta_rule,
+        "FlashQLA": flashqla_delta_rule,
+        "FLA": fla_delta_rule,
+    },
     "hyenadna_classifier": {
         "torch.compile": compiled,
         "torch.compile-tf32": partial(compiled, tf32=True),

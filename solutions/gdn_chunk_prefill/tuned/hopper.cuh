@@ -80,12 +80,14 @@ INLINE Block to_half(const float* x) {
         asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(b.pairs[i]) : "f"(x[2 * i]), "f"(x[2 * i + 1]));
     return b;
 }
-// "Flipped" transposes each 8 × 8 quarter, which makes a block a right operand.
-INLINE Block flipped(Block b) {
-    for (int i = 0; i < 4; ++i)
-        asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(b.pairs[i]));
+INLINE uint4 as_piece(Block b) { return {b.pairs[0], b.pairs[1], b.pairs[2], b.pairs[3]}; }
+INLINE Block load(const uint4* row) {
+    Block b;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : PAIRS("=r", b) : "r"(address(row)) : "memory");
     return b;
 }
+// "Flipped" transposes each 8 × 8 quarter, which makes a block a right operand.
 INLINE Block load_flipped(const uint4* row) {
     Block b;
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"

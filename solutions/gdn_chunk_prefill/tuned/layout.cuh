@@ -19,7 +19,8 @@ struct Plan {
 };
 
 struct SolverScratch {
-    uint4 blocks[10][32];  // the lower triangle of 4 × 4 blocks
+    uint4 below[6][32];  // of 4 × 4 blocks
+    union { uint4 block[32]; float rows[16][16]; } diagonal[4];
     float log_decay[CHUNK], beta[CHUNK];
 };
 
@@ -66,7 +67,7 @@ INLINE uint4* transposed_block_at(Tile& tile, int i, int j) {
     return piece(tile, lane() % 8 + lane() / 16 * 8, 2 * i + lane() / 8 % 2) + 16 * 8 * j;
 }
 INLINE uint4* block_at(SolverScratch& scratch, int i, int j) {
-    return &scratch.blocks[i * (i + 1) / 2 + j][lane()];
+    return (i == j ? scratch.diagonal[i].block : scratch.below[i * (i - 1) / 2 + j]) + lane();
 }
 
 // Descriptors of 16 columns, or of 16 rows, of tiles that stand side by side.

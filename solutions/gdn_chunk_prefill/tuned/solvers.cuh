@@ -3,33 +3,33 @@
 
 #include "layout.cuh"
 
-// x = (1/beta − n)⁻¹ for the strictly lower part of a block n. Diagonal blocks of 2 are inverted
-// by hand, and then doubled: [[P, 0], [−N, Q]]⁻¹ has Q⁻¹ N P⁻¹ in its corner.
-INLINE void invert_block(float (&x)[8], const float (&n)[8], const float* beta) {
-    const int row = lane() / 4, pair = lane() % 4;
-#pragma unroll
-    for (int e = 0; e < 8; ++e) {
-        const int i = row_of(e), j = column_of(e);
-        const float entry = beta[i] * (i == j ? 1.0f : n[e] * beta[j]);
-        x[e] = e / 2 % 2 == e / 4 && i / 2 == j / 2 && j <= i ? entry : 0.0f;
+// D = (1/beta − n)⁻¹ for the strictly lower part of a block n, by substitution in float32. Each lane
+// solves for one row, and gives half of it: the same half that `block_at` points to.
+INLINE void invert_block(float (&half_row)[8], const float (&n)[8], const float* beta,
+                         float (&rows)[16][16]) {
+    for (int e = 0; e < 8; e += 2) {
+        const float2 scale = *(const float2*)&beta[column_of(e)];
+        *(float2*)&rows[row_of(e)][column_of(e)] = {n[e] * scale.x, n[e + 1] * scale.y};
     }
-    const Block lower = flipped(to_half(n));
+    const float own = beta[lane() % 16];
+    float x[16];
+    for (int j = 0; j < 16; ++j) x[j] = j == lane() % 16 ? own : 0.0f;
+    __syncwarp();
 #pragma unroll
-    for (int size = 2; size < 16; size *= 2) {
-        Block corners = {};
-        if (size == 8)
-            corners.pairs[1] = lower.pairs[1];
-        else if ((row ^ 2 * pair) / size == 1)
-            corners.pairs[0] = lower.pairs[0], corners.pairs[3] = lower.pairs[3];
-        const Block inverse = to_half(x), right = flipped(inverse);
-        float left[8] = {};
-        mma(left, inverse, corners);
-        mma(x, to_half(left), right);
-    }
+    for (int i = 15; i > 0; --i)
+#pragma unroll
+        for (int j = 0; j < i; j += 4) {
+            const float4 four = *(const float4*)&rows[i][j];
+            const float entries[] = {four.x, four.y, four.z, four.w};
+            for (int k = 0; k < 4; ++k)
+                if (j + k < i) x[j + k] += x[i] * entries[k];
+        }
+    __syncwarp();
+    for (int j = 0; j < 8; ++j) half_row[j] = lane() < 16 ? x[j] : x[8 + j];
 }
 
-// Warp w makes rows 16 w to 16 w + 15 of T and P. The inversion runs in float16, which has three
-// more bits than the bfloat16 of its result; normalised keys keep every value near 1 or below.
+// Warp w makes rows 16 w to 16 w + 15 of T and P. Products of blocks run in float16, which has
+// three more bits than the bfloat16 of T; normalised keys keep every value near 1 or below.
 template <int SCANNERS>
 INLINE void solve(Stage<SCANNERS>& stage, int w, int barrier_id) {
     SolverScratch& scratch = stage.scratch;
@@ -61,26 +61,37 @@ INLINE void solve(Stage<SCANNERS>& stage, int w, int barrier_id) {
         store(block_at(stage.p, w, j), p);
     }
 
-    float inverse[8];
-    invert_block(inverse, diagonal, scratch.beta + 16 * w);
-    store(block_at(scratch, w, w), to_half(inverse));
+    // With D on the diagonal and N below it, T = (1 + U) D, where U = L + U L and L = D N. In this
+    // form only four products wait for each other, and each also waits for the scanners' products.
+    float half_row[8], u[3][8] = {};
+    invert_block(half_row, diagonal, scratch.beta + 16 * w, scratch.diagonal[w].rows);
+    *block_at(scratch, w, w) = as_piece(to_half(half_row));
+    __syncwarp();
+    const Block inverse = load(block_at(scratch, w, w));
+#pragma unroll
+    for (int j = 0; j < 3; ++j)
+        if (j < w) mma(u[j], inverse, load_flipped(block_at(scratch, w, j)));
+    __syncwarp();
+#pragma unroll
+    for (int j = 0; j < 2; ++j)
+        if (j < w && w < 3) store(block_at(scratch, w, j), to_half(u[j]));
     sync_warpgroup(barrier_id);
 
-    // Substitution from right to left: T[w, j] = (Σ T[w, i] N[i, j]) T[j, j], over j < i ≤ w.
-    Block t[4], rounded[4] = {};
+    Block t[4] = {};
 #pragma unroll
-    for (int j = 3; j >= 0; --j) {
-        if (j < w) {
-            float sum[8] = {};
+    for (int i = 2; i >= 0; --i) {
+        if (i >= w) continue;
+        const Block left = to_half(u[i]);
 #pragma unroll
-            for (int i = 3; i > j; --i)
-                if (i <= w) mma(sum, t[i], load_flipped(block_at(scratch, i, j)));
-            for (float& value : inverse) value = 0.0f;
-            mma(inverse, to_half(sum), load_flipped(block_at(scratch, j, j)));
-        }
-        if (j <= w) t[j] = to_half(inverse), rounded[j] = to_bfloat16(inverse);
+        for (int j = i - 1; j >= 0; --j) mma(u[j], left, load_flipped(block_at(scratch, i, j)));
+        float product[8] = {};
+        mma(product, left, load_flipped(block_at(scratch, i, i)));
+        t[i] = to_bfloat16(product);
     }
     sync_warpgroup(barrier_id);  // T takes the scratch's place
-    for (int j = 0; j < 4; ++j) store(block_at(stage.t, w, j), rounded[j]);
+#pragma unroll
+    for (int j = 0; j < 4; ++j)
+        if (j != w) store(block_at(stage.t, w, j), t[j]);
+    *block_at(stage.t, w, w) = as_piece(to_bfloat16(half_row));
     fence_async();
 }

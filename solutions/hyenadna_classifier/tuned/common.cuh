@@ -10,6 +10,7 @@ constexpr int WIDTH = 256, INNER = 1024, VOCABULARY = 16;
 constexpr float NORM_EPS = 1e-5f;
 
 INLINE int lane() { return threadIdx.x % 32; }
+INLINE int warp() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }  // known to be uniform
 
 constexpr auto SHARED_LIMIT = cudaFuncAttributeMaxDynamicSharedMemorySize;
 

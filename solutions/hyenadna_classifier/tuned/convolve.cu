@@ -3,7 +3,7 @@
 #include "common.cuh"
 #include "fft.cuh"
 
-constexpr int FFT_SIZE = 32 * 32 * 16, FFT_THREADS = FFT_SIZE / 32;
+constexpr int FFT_SIZE = 32 * 16 * 16, FFT_THREADS = FFT_SIZE / 32, BLOCKS_PER_SM = 2;
 constexpr int FFT_BYTES = FFT_SIZE / 16 * 17 * sizeof(float2);
 
 // in_proj's result: [batch, 3 WIDTH, length], or with TABLE [3 WIDTH, VOCABULARY] and the tokens.
@@ -47,75 +47,93 @@ struct Projection {
     }
 };
 
-// y = x0 · (h ∗ u) for one channel of two rows. The filter is real, so one row can be the real part
-// of a complex signal and the other its imaginary part. The frequencies stay in the order in which
-// the passes leave them, and `spectrum` has that order.
+// A half warp transforms 256 values, multiplies them by the filter's, and transforms them back.
+INLINE void filter_256(float2* values, const float2* __restrict__ h, float2 root) {
+    float2 x[16];
+    float2 *column = values + threadIdx.x % 16, *row = values + threadIdx.x % 16 * 17;
+    for (int k = 0; k < 16; ++k) x[k] = column[17 * k];
+    fft_factor<-1>(x, {1.0f, 0.0f}, root);
+    for (int k = 0; k < 16; ++k) column[17 * k] = x[k];
+    __syncwarp();
+    for (int k = 0; k < 16; ++k) x[k] = row[k];
+    fft<-1>(x);
+    for (int k = 0; k < 16; ++k) x[k] = times(x[k], h[k * FFT_THREADS]);
+    fft<1>(x);
+    for (int k = 0; k < 16; ++k) row[k] = x[k];
+    __syncwarp();
+    for (int k = 0; k < 16; ++k) x[k] = column[17 * k];
+    fft_factor<1>(x, {1.0f, 0.0f}, root);
+    for (int k = 0; k < 16; ++k) column[17 * k] = x[k];
+}
+
+// y = x0 · (h ∗ u) for one channel of one row. Both h and u are turned by a quarter circle over
+// their length. What the circular convolution wraps around then lands in the imaginary part, so no
+// zeros need to be appended. The frequencies stay in the order in which the factors leave them, and
+// `spectrum` has that order.
 template <bool TABLE>
-__global__ void __launch_bounds__(FFT_THREADS, 1)
+__global__ void __launch_bounds__(FFT_THREADS, BLOCKS_PER_SM)
 convolve_kernel(const Projection in, const float2* __restrict__ spectrum, float* __restrict__ y,
                 int processors) {
     extern __shared__ __align__(1024) unsigned char memory[];
     const auto signal = [&](int i) { return (float2*)memory + i + i / 16; };  // spread over banks
-    const int pairs = (in.batch + 1) / 2, channel = blockIdx.x / pairs, thread = threadIdx.x;
-    const int even = blockIdx.x % pairs * 2, rows[2] = {even, min(even + 1, in.batch - 1)};
+    const int channel = blockIdx.x / in.batch, b = blockIdx.x % in.batch, thread = threadIdx.x;
 
 #pragma unroll
-    for (int n = 0; n < 4; ++n) {
+    for (int n = 0; n < 8; ++n) {
         const int t = 4 * (n * FFT_THREADS + thread);
-        float u[2][4];
-        for (int r = 0; r < 2; ++r) in.gate<TABLE>(u[r], rows[r], channel, min(t, in.length - 4));
+        float u[4];
+        in.gate<TABLE>(u, b, channel, min(t, in.length - 4));
         // What lies past the end cannot reach an earlier position, so any finite value will do.
-        for (int i = 0; i < 4; ++i) signal(t)[i] = {u[0][i], u[1][i]};
+        for (int i = 0; i < 4; ++i) signal(t)[i].x = u[i];
     }
     __syncthreads();
 
-    // An SM holds one block, so it asks now for its x0, and for the next block's x1 and v.
-    if (const int t = 32 * (thread / 2); !TABLE && t < in.length) {
-        prefetch(in.row(thread % 2 ? rows[1] : rows[0], channel) + t);
-        if (const int next = blockIdx.x + processors; next < gridDim.x) {
-            const int b = min(next % pairs * 2 + thread % 2, in.batch - 1);
+    // Ask now for this block's x0, and for the x1 and v of one that starts when it ends.
+    if (const int t = 32 * thread; !TABLE && t < in.length) {
+        prefetch(in.row(b, channel) + t);
+        if (const int next = blockIdx.x + BLOCKS_PER_SM * processors; next < gridDim.x)
             for (int part = 1; part < 3; ++part)
-                prefetch(in.row(b, part * WIDTH + next / pairs) + t);
-        }
+                prefetch(in.row(next % in.batch, part * WIDTH + next / in.batch) + t);
     }
 
-    fft_pass<-1, FFT_SIZE, 16>(signal(thread));
-    __syncthreads();
-    // From here each half warp has a transform of 512 to itself.
-    float2* own = signal(thread / 16 * 512);
-    fft_pass<-1, 512>(own + thread % 16);
-    __syncwarp();
+    constexpr int STRIDE = FFT_THREADS / 16 * 17;
+    const float turns = float(thread) / FFT_SIZE;
+    const float2 first = turned_by(turns / 4), root = turned_by(turns);
+    float2 x[32], *own = signal(thread);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-        float2 x[16], *first = own + (16 * half + thread % 16) * 17;
-        const float2* h = spectrum + channel * FFT_SIZE + 16 * half * FFT_THREADS + thread;
-        for (int k = 0; k < 16; ++k) x[k] = first[k];
-        fft<-1>(x);
-        for (int k = 0; k < 16; ++k) x[k] = times(x[k], h[k * FFT_THREADS]);
-        fft<1>(x);
-        for (int k = 0; k < 16; ++k) first[k] = x[k];
+    for (int k = 0; k < 32; ++k) {
+        const float u = own[k * STRIDE].x;
+        x[k] = {u * cosine(k), u * -sine(k)};
     }
-    __syncwarp();
-    fft_pass<1, 512>(own + thread % 16);
+    fft_factor<-1>(x, first, root);
+    for (int k = 0; k < 32; ++k) own[k * STRIDE] = x[k];
     __syncthreads();
-    fft_pass<1, FFT_SIZE, 32, 16>(signal(thread));
 
-    float x0[4][2][4];
+    const float2 inner_root = turned_by(thread % 16 / 256.0f);
+    const float2* h = spectrum + channel * FFT_SIZE + thread;
 #pragma unroll
-    for (int n = 0; n < 4; ++n) {
-        const int t = min(4 * (n * FFT_THREADS + thread), in.length - 4);
-        for (int r = 0; r < 2; ++r) in.filter<TABLE>(x0[n][r], rows[r], channel, t);
-    }
+    for (int half = 0; half < 2; ++half)
+        filter_256(signal((16 * half + thread / 16) * 256), h + half * FFT_SIZE / 2, inner_root);
+    __syncthreads();
+
+    for (int k = 0; k < 32; ++k) x[k] = own[k * STRIDE];
+    fft_factor<1>(x, first, root);
+#pragma unroll
+    for (int k = 0; k < 32; ++k) own[k * STRIDE].x = x[k].x * cosine(k) - x[k].y * sine(k);
+
+    float x0[8][4];
+#pragma unroll
+    for (int n = 0; n < 8; ++n)
+        in.filter<TABLE>(x0[n], b, channel, min(4 * (n * FFT_THREADS + thread), in.length - 4));
     __syncthreads();
 #pragma unroll
-    for (int n = 0; n < 4; ++n) {
+    for (int n = 0; n < 8; ++n) {
         const int t = 4 * (n * FFT_THREADS + thread);
-        float (&out)[2][4] = x0[n];
-        for (int i = 0; i < 4; ++i) out[0][i] *= signal(t)[i].x, out[1][i] *= signal(t)[i].y;
-        for (int r = 0; r < 2; ++r)
-            if (t < in.length && even + r < in.batch)
-                __stcs((float4*)(y + (size_t(rows[r]) * WIDTH + channel) * in.length + t),
-                       float4{out[r][0], out[r][1], out[r][2], out[r][3]});
+        float (&out)[4] = x0[n];
+        for (int i = 0; i < 4; ++i) out[i] *= signal(t)[i].x;
+        if (t < in.length)
+            __stcs((float4*)(y + (size_t(b) * WIDTH + channel) * in.length + t),
+                   float4{out[0], out[1], out[2], out[3]});
     }
 }
 
@@ -145,7 +163,7 @@ Projection projection(const torch::Tensor& z, const torch::Tensor& taps, const t
 void convolve(torch::Tensor z, torch::Tensor taps, torch::Tensor bias, torch::Tensor tokens,
               torch::Tensor spectrum, torch::Tensor y, int64_t processors) {
     const Projection in = projection(z, taps, bias, tokens);
-    const int blocks = (in.batch + 1) / 2 * WIDTH;
+    const int blocks = in.batch * WIDTH;
     const float2* h = (const float2*)spectrum.data_ptr();
     float* out = y.data_ptr<float>();
     const cudaStream_t stream = c10::cuda::getCurrentCUDAStream();

@@ -1,25 +1,22 @@
 // Across channels: out_proj, the MLP and the next layer's in_proj, for 128 tokens, within one SM.
-// Each product is three bfloat16 products, of the high and low halves of its float32 operands.
 
-#include "common.cuh"
+#include "products.cuh"
 
-constexpr int TOKENS = 128, SLOTS = 3;
+constexpr int TOKENS = 128;
 constexpr int DENSE_THREADS = 384;  // two warpgroups with 64 tokens each, and one that fetches
 
-struct Slab { Tile high[2], low[2]; };     // weights: 128 outputs × 64 inputs
-struct Operand { Tile high[4], low[4]; };  // activations: 64 tokens × WIDTH
-struct Split { Block high, low; };
-
 // The slabs of a step in the order of their use. in_proj's first outputs are x0.
-constexpr int IN_PROJ_SLAB = (WIDTH + 2 * INNER) * WIDTH / (128 * 64);
-constexpr int SLABS = IN_PROJ_SLAB + 3 * WIDTH * WIDTH / (128 * 64);
-constexpr int X0_SLABS = WIDTH * WIDTH / (128 * 64);
-struct Biases { float out_proj[WIDTH], fc1[INNER], fc2[WIDTH], in_proj[3 * WIDTH]; };
+constexpr int IN_PROJ_SLAB = 2 * (WIDTH + 2 * INNER) * WIDTH / (128 * 64);
+constexpr int X0_SLABS = 2 * WIDTH * WIDTH / (128 * 64), SLABS = IN_PROJ_SLAB + 3 * X0_SLABS;
+
+struct Biases {
+    float out_proj[WIDTH], fc1[INNER], fc2[WIDTH], in_proj[3 * WIDTH];
+    struct { float out_proj, fc1, fc2, in_proj; } units;  // what 1 in a layer's slabs stands for
+};
 
 struct DenseShared {
     Operand operands[2];
-    Slab slots[SLOTS];
-    uint64_t filled[SLOTS], emptied[SLOTS];
+    Slots slots;
 };
 
 struct DenseArguments {
@@ -34,67 +31,21 @@ struct DenseArguments {
     int length, steps;
 };
 
-struct Ring {
-    DenseShared& shared;
-    int slot = 0, round = 0;
-    INLINE void advance() { if (++slot == SLOTS) slot = 0, ++round; }
-};
-
-INLINE int warp() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }  // known to be uniform
 INLINE int row_of(int e) { return e / 2 % 2; }  // which of this thread's two
 INLINE int column_of(int e) { return 2 * (lane() % 4) + e % 2 + 8 * (e / 4); }
 
-// The descriptor of 16 columns of tiles that stand one above the other.
-INLINE uint64_t columns(const Tile* tiles, int i) {
-    constexpr uint64_t SWIZZLED = 1ull << 62, EIGHT_ROWS = 1024ull / 16 << 32;
-    return SWIZZLED | EIGHT_ROWS | (address(tiles) / 16 % 16384 + 2 * i + (1 << 16));
-}
-
-INLINE Split split(const float* x) {
-    const Block high = to_bfloat16(x);
-    float rest[8];
-    for (int e = 0; e < 8; ++e) {
-        const uint32_t pair = high.pairs[e / 2];
-        rest[e] = x[e] - __uint_as_float(e % 2 ? pair & 0xffff0000 : pair << 16);
-    }
-    return {high, to_bfloat16(rest)};
-}
-
-// d += a Wᵀ for the next slab W. `high(i)` and `low(i)` give 16 of the 64 columns of a.
-template <typename High, typename Low>
-INLINE void multiply_slab(float (&d)[64], Ring& ring, High high, Low low) {
-    const Slab& slab = ring.shared.slots[ring.slot];
-    await(ring.shared.filled[ring.slot], ring.round);
-    pin(d), wgmma_begin();
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        wgmma(d, low(i), columns(slab.high, i));
-        wgmma(d, high(i), columns(slab.low, i));
-        wgmma(d, high(i), columns(slab.high, i));
-    }
-    wgmma_commit(), wgmma_wait<0>(), pin(d);  // the other warpgroup fills the gap
-    if (lane() == 0) arrive(ring.shared.emptied[ring.slot]);
-    ring.advance();
-}
-
-INLINE void multiply(float (&d)[64], const Operand& a, Ring& ring) {
-#pragma unroll 1
-    for (int k = 0; k < 4; ++k)
-        multiply_slab(d, ring, [&](int i) { return columns(&a.high[k], i); },
-                      [&](int i) { return columns(&a.low[k], i); });
-}
-
-INLINE void add_bias(float (&d)[64], const float* bias) {
+INLINE void add_bias(float (&d)[64], float unit, const float* bias) {
 #pragma unroll
     for (int e = 0; e < 64; e += 4) {
         const float2 pair = __ldg((const float2*)(bias + column_of(e)));
-        d[e] += pair.x, d[e + 1] += pair.y, d[e + 2] += pair.x, d[e + 3] += pair.y;
+        for (int i = 0; i < 4; ++i) d[e + i] = d[e + i] * unit + (i % 2 ? pair.y : pair.x);
     }
 }
 
 // Makes `value(half, e)` the warpgroup's operand.
 template <typename Value>
-INLINE void set_operand(Operand& operand, Value value) {
+INLINE void set_operand(Operand* operands, Value value) {
+    Operand& operand = operands[warp() / 4];
     const int row = 16 * (warp() % 4) + lane() % 16;
 #pragma unroll
     for (int j = 0; j < WIDTH / 16; ++j) {
@@ -115,7 +66,7 @@ INLINE float row_mean(float part) {
 }
 
 // LayerNorm. Its weight and bias are folded into the linear layer that follows.
-INLINE void set_normalised(Operand& operand, const float (&x)[2][64]) {
+INLINE void set_normalised(Operand* operands, const float (&x)[2][64]) {
     float mean[2] = {}, scale[2] = {};
 #pragma unroll
     for (int e = 0; e < 128; ++e) mean[row_of(e)] += x[e / 64][e % 64];
@@ -129,7 +80,7 @@ INLINE void set_normalised(Operand& operand, const float (&x)[2][64]) {
         scale[r] = rsqrtf(row_mean(scale[r]) + NORM_EPS);
         mean[r] *= scale[r];
     }
-    set_operand(operand, [&](int half, int e) {
+    set_operand(operands, [&](int half, int e) {
         return x[half][e] * scale[row_of(e)] - mean[row_of(e)];
     });
 }
@@ -141,31 +92,51 @@ INLINE float gelu(float x) {
 }
 
 // x += fc2(gelu(fc1(operand))), 128 hidden values at a time, which never leave the registers.
-INLINE void add_mlp(float (&x)[2][64], const Operand& operand, const Biases& biases, Ring& ring) {
+INLINE void add_mlp(float (&x)[2][64], const Operand* operands, const Biases& biases, Ring& ring) {
+    const float scale = 1.0f / biases.units.fc2;
+#pragma unroll
+    for (int e = 0; e < 128; ++e) x[e / 64][e % 64] *= scale;
 #pragma unroll 1
     for (int first = 0; first < INNER; first += 128) {
-        float hidden[64] = {};
-        add_bias(hidden, biases.fc1 + first);
-        multiply(hidden, operand, ring);
+        float hidden[64];
+        multiply(hidden, operands, ring);
+        add_bias(hidden, biases.units.fc1, biases.fc1 + first);
+        Split a[2][4];
 #pragma unroll
-        for (int k = 0; k < 2; ++k) {
-            Split a[4];
+        for (int k = 0; k < 2; ++k) {  // The second half is activated while the first is multiplied.
 #pragma unroll
             for (int e = 32 * k; e < 32 * k + 32; ++e) hidden[e] = gelu(hidden[e]);
-            for (int i = 0; i < 4; ++i) a[i] = split(hidden + 32 * k + 8 * i);
+            for (int i = 0; i < 4; ++i) a[k][i] = split(hidden + 32 * k + 8 * i);
+            if (k) finish_products(ring);
+            pin(x[0]), pin(x[1]);
+            start_products<2>(ring, [&](int half, int i, const Tile* w) {
+                wgmma_half(x[half], a[k][i].high, columns(w, i), true);
+            });
+        }
+        finish_products(ring), pin(x[0]), pin(x[1]);
 #pragma unroll
-            for (int half = 0; half < 2; ++half)
-                multiply_slab(x[half], ring, [&](int i) { return a[i].high; },
-                              [&](int i) { return a[i].low; });
+        for (int quarter = 0; quarter < 4; ++quarter) {  // Each slab has 64 outputs × 128 inputs.
+            float small[32];
+            start_products<1>(ring, [&](int, int i, const Tile* w) {
+                for (int k = 0; k < 2; ++k)
+                    wgmma_float8(small, a[k][i].low, columns(w + k, i), k + i > 0);
+            });
+            finish_products(ring), pin(small);
+#pragma unroll
+            for (int e = 0; e < 32; ++e) x[quarter / 2][quarter % 2 * 32 + e] += small[e];
+            pin(x[quarter / 2]);
         }
     }
-    for (int half = 0; half < 2; ++half) add_bias(x[half], biases.fc2 + 128 * half);
+    for (int half = 0; half < 2; ++half)
+        add_bias(x[half], biases.units.fc2, biases.fc2 + 128 * half);
 }
 
+// The same for all blocks of a cluster, since they use the same slabs.
 INLINE bool needs_everything(const DenseArguments& args, int step) {
     if (!args.last) return true;
-    const int last = args.last[step * TOKENS / args.length], first = step * TOKENS % args.length;
-    return first <= last && last - 2 < first + TOKENS;  // the short filter looks back by 2
+    const int token = step / CLUSTER * CLUSTER * TOKENS;
+    const int last = args.last[token / args.length], first = token % args.length;
+    return first <= last && last - 2 < first + CLUSTER * TOKENS;  // the short filter looks back by 2
 }
 
 INLINE void prefetch_quarter(const DenseArguments& args, int step, int quarter) {
@@ -177,8 +148,7 @@ INLINE void prefetch_quarter(const DenseArguments& args, int step, int quarter) 
 }
 
 // A thread's two rows are neighbouring tokens, so it moves pairs whichever axis comes last.
-INLINE void dense_step(const DenseArguments& args, int step, Ring& ring) {
-    Operand& operand = ring.shared.operands[warp() / 4];
+INLINE void dense_step(const DenseArguments& args, int step, Operand* operands, Ring& ring) {
     const Biases& biases = *args.biases;
     const int token = step * TOKENS + 16 * warp() + lane() / 4 * 2, length = args.length;
     const size_t b = token / length, t = token % length;
@@ -192,7 +162,7 @@ INLINE void dense_step(const DenseArguments& args, int step, Ring& ring) {
         const float2 pair = __ldcs((const float2*)(y + column_of(e) * length));
         x[e / 64][e % 64] = pair.x, x[e / 64][e % 64 + 2] = pair.y;
     }
-    set_operand(operand, [&](int half, int e) { return x[half][e]; });
+    set_operand(operands, [&](int half, int e) { return x[half][e]; });
 
     const float* rows[2];
     for (int r = 0; r < 2; ++r)
@@ -204,11 +174,14 @@ INLINE void dense_step(const DenseArguments& args, int step, Ring& ring) {
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-        multiply(x[half], operand, ring);
-        add_bias(x[half], biases.out_proj + 128 * half);
+        float mixed[64];
+        multiply(mixed, operands, ring);
+        add_bias(mixed, biases.units.out_proj, biases.out_proj + 128 * half);
+#pragma unroll
+        for (int e = 0; e < 64; ++e) x[half][e] += mixed[e];
     }
-    set_normalised(operand, x);
-    add_mlp(x, operand, biases, ring);
+    set_normalised(operands, x);
+    add_mlp(x, operands, biases, ring);
     if (everything) {
 #pragma unroll
         for (int e = 0; e < 128; e += 2)
@@ -216,13 +189,13 @@ INLINE void dense_step(const DenseArguments& args, int step, Ring& ring) {
                    float2{x[e / 64][e % 64], x[e / 64][e % 64 + 1]});
     }
 
-    set_normalised(operand, x);
+    set_normalised(operands, x);
 #pragma unroll 1
     for (int first = everything ? 0 : WIDTH; first < 3 * WIDTH; first += 128) {
         if (first >= WIDTH) prefetch_quarter(args, step + gridDim.x, (first - WIDTH) / 128);
-        float projected[64] = {};
-        add_bias(projected, biases.in_proj + first);
-        multiply(projected, operand, ring);
+        float projected[64];
+        multiply(projected, operands, ring);
+        add_bias(projected, biases.units.in_proj, biases.in_proj + first);
         float* z = args.z + (b * 3 * WIDTH + first) * length + t;
 #pragma unroll
         for (int e = 0; e < 64; ++e)
@@ -232,34 +205,41 @@ INLINE void dense_step(const DenseArguments& args, int step, Ring& ring) {
     }
 }
 
-__global__ void __launch_bounds__(DENSE_THREADS, 1) dense_kernel(const DenseArguments args) {
+INLINE void fetch_weights(const DenseArguments& args, int step, Ring& ring) {
+    const int skipped = needs_everything(args, step) ? 0 : X0_SLABS;
+    for (int i = 0; i < SLABS; ++i, ring.advance()) {
+        if (i == IN_PROJ_SLAB) i += skipped;
+        if (ring.round) await(ring.slots.emptied[ring.slot], ring.round - 1);
+        uint64_t& filled = ring.slots.filled[ring.slot];
+        arrive_expecting(filled, sizeof(Slab));
+        fetch_together<CLUSTER>(ring.slots.slabs[ring.slot], args.slabs[i], filled);
+    }
+}
+
+__global__ void __cluster_dims__(CLUSTER) __launch_bounds__(DENSE_THREADS, 1)
+dense_kernel(const DenseArguments args) {
     extern __shared__ __align__(1024) unsigned char memory[];
     auto& shared = *reinterpret_cast<DenseShared*>(memory);
     if (threadIdx.x < SLOTS) {
-        barrier_init(shared.filled[threadIdx.x], 1);
-        barrier_init(shared.emptied[threadIdx.x], 8);
+        barrier_init(shared.slots.filled[threadIdx.x], 1);
+        barrier_init(shared.slots.emptied[threadIdx.x], 8 * CLUSTER);
         fence_async();
     }
-    __syncthreads();
+    sync_cluster();
 
-    Ring ring{shared};
+    Ring ring{shared.slots};
     if (warp() < 8) {
         set_registers<240>();
         for (int step = blockIdx.x; step < args.steps; step += gridDim.x)
-            dense_step(args, step, ring);
+            dense_step(args, step, shared.operands, ring);
     } else {
         set_registers<24>();
-        if (threadIdx.x != 256) return;
-        for (int step = blockIdx.x; step < args.steps; step += gridDim.x) {
-            const int skipped = needs_everything(args, step) ? 0 : X0_SLABS;
-            for (int i = 0; i < SLABS; ++i, ring.advance()) {
-                if (i == IN_PROJ_SLAB) i += skipped;
-                if (ring.round) await(shared.emptied[ring.slot], ring.round - 1);
-                arrive_expecting(shared.filled[ring.slot], sizeof(Slab));
-                fetch(shared.slots[ring.slot], args.slabs[i], shared.filled[ring.slot]);
-            }
-        }
+        if (threadIdx.x == 256)
+            for (int step = blockIdx.x; step < args.steps; step += gridDim.x)
+                fetch_weights(args, step, ring);
+        __syncwarp();
     }
+    sync_cluster();  // until then, the other block arrives at this one's barriers
 }
 
 // `x_in` is the embedding table in the first layer, and `last` counts only if `final`.
@@ -273,6 +253,7 @@ void dense(torch::Tensor slabs, torch::Tensor biases, torch::Tensor y, torch::Te
         int(tokens.size(1)), int(tokens.numel() / TOKENS)};
     const cudaStream_t stream = c10::cuda::getCurrentCUDAStream();
     cudaFuncSetAttribute(dense_kernel, SHARED_LIMIT, sizeof(DenseShared));
-    dense_kernel<<<processors, DENSE_THREADS, sizeof(DenseShared), stream>>>(args);
+    const int blocks = processors / CLUSTER * CLUSTER;
+    dense_kernel<<<blocks, DENSE_THREADS, sizeof(DenseShared), stream>>>(args);
     check_launch();
 }

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from weights import INNER, LAYERS, WIDTH
 
-FFT_SIZE = 16384  # rows of more than half this go to cuFFT
+FFT_SIZE = 8192  # longer rows go to cuFFT
+LOST_SCALE = 2048
 
 
 def long_filter(filter_fn: nn.Module, length: int) -> Tensor:
@@ -21,13 +22,27 @@ def long_filter(filter_fn: nn.Module, length: int) -> Tensor:
     return h
 
 
-def into_slabs(weight: Tensor) -> Tensor:
-    """[outputs, inputs] to [outputs / 128, inputs / 64] slabs, as the dense kernel reads them."""
-    high = weight.bfloat16()
-    halves = torch.stack([high, (weight - high.float()).bfloat16()])
-    pieces = halves.view(2, len(weight) // 128, 128, -1, 8, 8).permute(1, 3, 0, 2, 4, 5)
+class Slabs(NamedTuple):
+    """[outputs / 128, inputs / 64] slabs of each part, as `products.cuh` reads them."""
+
+    high: Tensor
+    low: Tensor
+    unit: Tensor
+
+    @property
+    def by_outputs(self) -> Tensor:
+        return torch.cat([self.low, self.high], dim=1)
+
+
+def into_slabs(weight: Tensor) -> Slabs:
+    unit = 2.0 ** (weight.abs().max().frexp().exponent - 15)  # for the top of float16's range
+    weight = weight / unit
+    high = weight.half()
+    low = torch.stack([weight / LOST_SCALE, weight - high], dim=2).to(torch.float8_e4m3fn)
+    parts = torch.stack([high.view(torch.int16), low.flatten(1).view(torch.int16)])
+    pieces = parts.view(2, len(weight) // 128, 128, -1, 8, 8).transpose(2, 3)
     row, piece = (torch.arange(n, device=weight.device) for n in (128, 8))
-    return pieces[:, :, :, row[:, None], piece ^ (row[:, None] % 8)].flatten(2)
+    return Slabs(*pieces[:, :, :, row[:, None], piece ^ (row[:, None] % 8)].flatten(3), unit)
 
 
 def after_norm(linear: nn.Module, norm: nn.Module) -> tuple[Tensor, Tensor]:
@@ -39,16 +54,21 @@ def pack_dense(layer: nn.Module, following: nn.Module) -> tuple[Tensor, Tensor]:
     out_proj, fc2 = layer.mixer.out_proj, layer.mlp.fc2
     fc1, fc1_bias = after_norm(layer.mlp.fc1, layer.norm2)
     in_proj, in_bias = after_norm(following.mixer.in_proj, following.norm1)
-    fc2_slabs = into_slabs(fc2.weight).transpose(0, 1).reshape(INNER // 128, 4, -1)
-    mlp = torch.cat([into_slabs(fc1), fc2_slabs], dim=1)
-    slabs = [into_slabs(out_proj.weight).flatten(), mlp.flatten(), into_slabs(in_proj).flatten()]
-    return torch.cat(slabs), torch.cat([out_proj.bias, fc1_bias, fc2.bias, in_bias])
+    out, up, down, into = map(into_slabs, (out_proj.weight, fc1, fc2.weight, in_proj))
+    # fc2's axes: half of the outputs, round of the MLP, half of its inputs, tile of a slab.
+    high, low = (part.reshape(2, INNER // 128, 2, 2, -1) for part in (down.high, down.low))
+    rounds = (up.by_outputs, high.permute(1, 2, 0, 3, 4), low.permute(1, 0, 3, 2, 4))
+    mlp = torch.cat([part.flatten(1) for part in rounds], dim=1)
+    slabs = torch.cat([part.flatten() for part in (out.by_outputs, mlp, into.by_outputs)])
+    units = torch.stack([out.unit, up.unit, down.unit, into.unit])
+    return slabs, torch.cat([out_proj.bias, fc1_bias, fc2.bias, in_bias, units])
 
 
 def scrambled_spectrum(h: Tensor) -> Tensor:
-    """Frequency a + 32 (b + 16 c) + 1024 d goes to [c, d, a, b], where the FFT kernel has it."""
-    spectrum = torch.fft.fft(h, FFT_SIZE, norm="forward")
-    return spectrum.reshape(WIDTH, 16, 2, 16, 32).permute(0, 2, 1, 4, 3).contiguous()
+    """Frequency a + 16 b + 32 c + 512 d goes to [b, d, a, c], where the FFT kernel has it."""
+    turned = h * torch.exp(-0.5j * torch.pi / FFT_SIZE * torch.arange(h.shape[1], device=h.device))
+    spectrum = torch.fft.fft(turned, FFT_SIZE, norm="forward")
+    return spectrum.reshape(WIDTH, 16, 16, 2, 16).permute(0, 3, 1, 4, 2).contiguous()
 
 
 class Packed(NamedTuple):

@@ -14,7 +14,7 @@ from torch.utils.cpp_extension import load
 from weights import LAYERS, WIDTH, model_weights
 
 PAD = 4
-TOKENS = 128  # in each step of the dense kernel
+TOKENS = 256  # in each step of a cluster of the dense kernel
 SOURCES = ["bindings.cpp", "convolve.cu", "dense.cu"]
 
 kernels = load(
@@ -53,7 +53,7 @@ class ModelNew(nn.Module):
         y, z = x.new_empty(batch, WIDTH, length), x.new_empty(batch, 3 * WIDTH, length)
         for i in range(LAYERS - 1):
             short = backbone.layers[i].mixer.short_filter
-            if 2 * length <= FFT_SIZE:
+            if length <= FFT_SIZE:
                 kernels.convolve(z_in, short.weight, short.bias, tokens, spectra[i], y, processors)
             else:
                 y = convolve_by_cufft(z if i else z_in.T[tokens].mT, short, filters[i])
