@@ -4,6 +4,7 @@ import pytest
 import torch
 from judging import DEVICES, codes, judge, module, problem, solution, words
 from kbench import Options, Problem, client, errors
+from kbench.judge.correctness import audit
 from kbench.schema.problem import Spec, Tolerance
 from kbench.worker import wider
 
@@ -484,6 +485,12 @@ def test_shapes_may_set_the_constructors_arguments_and_inputs_may_have_names():
     )
     verdict = judge(sized("ModelNew"), against, mode="full")
     assert [timing.shape for timing in verdict.timings] == ["5", "9"]
+
+
+def test_a_problem_is_sized_by_its_largest_shape_whatever_its_seed():
+    sizes = [{"m": 8, "n": 8, "seed": 999}, {"m": 64, "n": 4, "seed": 1}, {"m": 2, "n": 99}]
+    spec = Spec(schema_version=1, timed=[{"name": str(s["m"]), "args": s} for s in sizes])
+    assert audit._largest(problem().model_copy(update={"spec": spec})).name == "64"
 
 
 def test_a_shape_that_is_smaller_on_the_cpu_is_named_by_its_real_sizes():

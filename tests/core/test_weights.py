@@ -139,3 +139,15 @@ def test_a_solution_that_absorbs_its_layers_gets_their_weights(names):
     forward += "None, None, True, 0.1, 1e-5, False)"
     verdict = judge(solution(forward, init="\n".join(lines)), against)
     assert verdict.ok and "unmatched_weights" not in codes(verdict), verdict.summary
+
+
+def test_an_exact_name_beats_a_like_one():
+    def construct():
+        model = nn.Module()
+        model.a_b, model.other = nn.Parameter(torch.zeros(4)), nn.Parameter(torch.zeros(4))
+        return model
+
+    values = {"a.b": torch.rand(4), "a_b": torch.rand(4)}
+    weights = [Weight(name, value, sample(value), True) for name, value in values.items()]
+    with torch.no_grad():
+        assert Draft(construct).finish(weights)[1] == {"a.b": "other", "a_b": "a_b"}

@@ -116,12 +116,11 @@ class Draft:
         slot_of = {id(slot.tensor): slot for slot in self._slots}
         matches: dict[Slot, Weight] = {}
         # `norm_bias` stands for `norm.bias`, as in a module that has absorbed its layers.
-        named = {name.replace(".", "_"): tensor for name, tensor in self._names.items()}
-        named = {key: t for key, t in named.items() if all(key != w.name for w in weights)}
-        named |= self._names
+        taken = {weight.name for weight in weights}
+        alike = {n.replace(".", "_"): t for n, t in self._names.items() if n not in taken}
         left = []
         for weight in weights:
-            tensor = named.get(weight.name, named.get(weight.name.replace(".", "_")))
+            tensor = self._names.get(weight.name, alike.get(weight.name.replace(".", "_")))
             slot = slot_of.get(id(tensor))
             fits = slot is not None and _same_shape(slot.tensor, weight.value)
             if slot and fits and (not slot.derived or slot.history[-1] == weight.stock):

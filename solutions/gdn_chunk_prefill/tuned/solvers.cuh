@@ -3,7 +3,7 @@
 
 #include "layout.cuh"
 
-// D = (1/beta − n)⁻¹ for the strictly lower part of a block n, by substitution in float32. Each lane
+// D = (1/beta − n)⁻¹ for the strictly lower part of a block n, by substitution in float32. A lane
 // solves for one row, and gives half of it: the same half that `block_at` points to.
 INLINE void invert_block(float (&half_row)[8], const float (&n)[8], const float* beta,
                          float (&rows)[16][16]) {

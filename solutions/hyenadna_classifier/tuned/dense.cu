@@ -103,7 +103,7 @@ INLINE void add_mlp(float (&x)[2][64], const Operand* operands, const Biases& bi
         add_bias(hidden, biases.units.fc1, biases.fc1 + first);
         Split a[2][4];
 #pragma unroll
-        for (int k = 0; k < 2; ++k) {  // The second half is activated while the first is multiplied.
+        for (int k = 0; k < 2; ++k) {  // GELU of the second half overlaps the first product.
 #pragma unroll
             for (int e = 32 * k; e < 32 * k + 32; ++e) hidden[e] = gelu(hidden[e]);
             for (int i = 0; i < 4; ++i) a[k][i] = split(hidden + 32 * k + 8 * i);
@@ -115,7 +115,7 @@ INLINE void add_mlp(float (&x)[2][64], const Operand* operands, const Biases& bi
         }
         finish_products(ring), pin(x[0]), pin(x[1]);
 #pragma unroll
-        for (int quarter = 0; quarter < 4; ++quarter) {  // Each slab has 64 outputs × 128 inputs.
+        for (int quarter = 0; quarter < 4; ++quarter) {  // slabs of 64 outputs × 128 inputs
             float small[32];
             start_products<1>(ring, [&](int, int i, const Tile* w) {
                 for (int k = 0; k < 2; ++k)
@@ -136,7 +136,7 @@ INLINE bool needs_everything(const DenseArguments& args, int step) {
     if (!args.last) return true;
     const int token = step / CLUSTER * CLUSTER * TOKENS;
     const int last = args.last[token / args.length], first = token % args.length;
-    return first <= last && last - 2 < first + CLUSTER * TOKENS;  // the short filter looks back by 2
+    return first <= last && last - 2 < first + CLUSTER * TOKENS;  // the short filter needs 2 more
 }
 
 INLINE void prefetch_quarter(const DenseArguments& args, int step, int quarter) {

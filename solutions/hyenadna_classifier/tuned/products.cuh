@@ -2,9 +2,9 @@
 //
 //   a W  ≈  half(a) half(W)  +  (a − half(a)) W  +  a (W − half(W))
 //
-// The last two terms are 2048 times smaller, so float8 is enough for them, and they form one product
-// of twice the depth. The tensor cores add float8 products with few bits. So that product always
-// starts from zero.
+// The last two terms are 2048 times smaller, so float8 is enough for them, and they form one
+// product of twice the depth. The tensor cores add float8 products with few bits, so that product
+// always starts from zero.
 #pragma once
 
 #include "common.cuh"
