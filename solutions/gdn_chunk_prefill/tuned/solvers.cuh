@@ -62,7 +62,7 @@ INLINE void solve(Stage<SCANNERS>& stage, int w, int barrier_id) {
     }
 
     // With D on the diagonal and N below it, T = (1 + U) D, where U = L + U L and L = D N. In this
-    // form only four products wait for each other, and each also waits for the scanners' products.
+    // form only four products wait for each other.
     float half_row[8], u[3][8] = {};
     invert_block(half_row, diagonal, scratch.beta + 16 * w, scratch.diagonal[w].rows);
     *block_at(scratch, w, w) = as_piece(to_half(half_row));
