@@ -4,7 +4,8 @@ import pytest
 import torch
 from judging import DEVICES, codes, judge, module, problem, solution, words
 from kbench import Options, Problem, client, errors
-from kbench.judge.correctness import audit
+from kbench.judge.correctness import audit, compare, precision
+from kbench.judge.workers.calls import Inputs
 from kbench.schema.problem import Spec, Tolerance
 from kbench.worker import wider
 
@@ -417,6 +418,18 @@ def test_lower_precision_in_one_of_two_inputs():
     against = problem(total.format("y"), inputs, **XY)
     verdict = judge(solution(total.format("y.half().float()"), **XY), against)
     assert verdict.ok and "input 1 rounded" in words(verdict)
+
+
+@pytest.mark.parametrize("view", [torch.clone, torch.t, lambda x: x[:1].expand(9, -1)])
+def test_a_large_input_moves_within_its_step_without_a_copy(view, monkeypatch):
+    x = view(torch.tensor([0, torch.inf, *torch.linspace(-3, 3, 61)]).view(9, 7))
+    inputs, before = Inputs(None, "", [x], (), False), x.clone()
+    (copied,) = precision._with_inputs(inputs, [0], 0.45).tensors
+    assert torch.equal(x, before) and not torch.equal(copied, x)
+    assert torch.equal(copied.half(), precision._with_inputs(inputs, [0], 0.05).tensors[0].half())
+    monkeypatch.setattr(precision, "_COPIED_BYTES", 0)
+    monkeypatch.setattr(compare, "PIECE", 4)
+    assert precision._with_inputs(inputs, [0], 0.45).tensors[0] is x and torch.equal(x, copied)
 
 
 def test_a_weight_that_cancels_is_not_taken_for_a_rounded_one():

@@ -206,6 +206,16 @@ def test_no_two_are_timed_at_once_and_none_is_busy_meanwhile():
     assert max(counts[2] for counts in seen) == 3
 
 
+def test_a_holder_grows_only_into_free_room_and_may_always_shrink():
+    card = Turns()
+    memory = Gate(card, 10)
+    memory._held[seat()] = 4
+    with card.seated(seat()), memory.hold(2):
+        assert [memory.try_resize(amount) for amount in (7, 6)] == [False, True]
+        memory._queue.append(seat())
+        assert [memory.try_resize(amount) for amount in (3, 4)] == [True, False]
+
+
 def test_a_neighbour_whose_work_never_drains_is_evicted(monkeypatch):
     monkeypatch.setattr(turns, "_DRAIN_S", 0.05)
     card, endless, waiting = Turns(), Process(), threading.Event()

@@ -156,6 +156,21 @@ def test_few_blocks_changes_only_the_kernels_and_moves_no_line():
     assert len(changed) == 1 and changed[0].startswith(" int b /* n */) { if (")
 
 
+@pytest.mark.parametrize(
+    ("words", "unit"),
+    [
+        ('asm("cp.async.bulk.shared::cluster.global");', "blockIdx"),
+        ('asm("barrier.cluster.arrive;");', "__clusterIdx"),
+        ("this_grid().sync();", None),
+    ],
+)
+def test_few_blocks_keeps_together_those_that_wait_for_each_other(words, unit):
+    source = f"__global__ void k() {{ {words} }}"
+    text = variants.of(inline_spec("e", "", source), "few_blocks").sources[1].text
+    assert [name for name in ("blockIdx", "__clusterIdx") if name in text] == [unit] * bool(unit)
+    assert variants.skips_blocks(source) == bool(unit)
+
+
 HEALTHY = dict.fromkeys(bottleneck.METRICS, 0) | {
     **{"ns": 1e5, "cycles": 1.5e5, "dram": 30, "memory": 30, "compute": 20, "possible": 100},
     **{"blocks": 4096, "sms": 132, "sectors": 4e6, "ideal_sectors": 4e6, "bytes": 1e8},
@@ -184,6 +199,12 @@ HEALTHY = dict.fromkeys(bottleneck.METRICS, 0) | {
 )
 def test_what_limits_a_kernel(limit, change):
     assert bottleneck.assess("k", HEALTHY | change).limit == limit
+
+
+@pytest.mark.parametrize("busy", [30, 84])
+def test_a_small_grid_is_told_when_its_own_sms_are_full(busy):
+    advice = bottleneck.assess("k", HEALTHY | {"blocks": 64, "l1": busy}).advice
+    assert (f"L1 are {busy}% busy" in advice) == (busy == 84)
 
 
 CELLS = st.sampled_from(["0", "0.001", "12.5", "1,000,000", "9" * 99, "n/a", ""]) | st.text()

@@ -16,26 +16,43 @@ _KERNEL_HEAD = re.compile(
     r"|\b__global__\b(?P<head>(?:[^;{}/]|//[^\n]*+|/\*[^;{}]*?\*/|/){0,4000}+\{)",
     re.S,
 )
-_BLOCKS = "1ull * gridDim.x * gridDim.y * gridDim.z"
-_NUMBER = "blockIdx.x + 1ull * gridDim.x * (blockIdx.y + 1ull * gridDim.y * blockIdx.z)"
-# On the line of the brace, so that no line moves. A smaller grid would change `gridDim`.
-_SKIP = f" if ({_BLOCKS} > 64 && {_NUMBER} != 0 && {_NUMBER} != {_BLOCKS} - 1) return;"
-_BLOCKS_COOPERATE = re.compile(r"this_grid|grid_group|cluster|__threadfence\b")
+_LARGE_GRID = 64
+_BLOCKS_COOPERATE = re.compile(r"this_grid|grid_group|__threadfence\b")
+_CLUSTERS = re.compile(
+    r"__cluster_dims__|ClusterDimension|this_cluster|cluster_launch|barrier\.cluster"
+)
+
+
+def skips_blocks(text: str) -> bool:
+    """Whether `few_blocks` changes this source. Blocks that wait for others must all run."""
+    return not _BLOCKS_COOPERATE.search(text)
 
 
 def of(spec: BuildSpec, variant: Variant) -> BuildSpec:
-    """With `few_blocks`, only the first and the last block of a large grid do their work."""
+    """With `few_blocks`, only the first and the last block or cluster of a large grid do work."""
     if not spec.with_cuda:
         return spec
     spec = replace(spec, cuda_cflags=(*spec.cuda_cflags, "-lineinfo"))
-    if variant == "lines" or any(_BLOCKS_COOPERATE.search(file.text) for file in spec.files):
+    text = "\n".join(file.text for file in spec.files)
+    if variant == "lines" or not skips_blocks(text):
         return spec
-    return replace(spec, sources=_few_blocks(spec.sources), headers=_few_blocks(spec.headers))
+    units = ("__clusterIdx()", "__clusterGridDimInClusters()")
+    skip = _skip(*units) if _CLUSTERS.search(text) else _skip("blockIdx", "gridDim")
+    return replace(spec, sources=_begun(spec.sources, skip), headers=_begun(spec.headers, skip))
 
 
-def _few_blocks(files: Sequence[SourceFile]) -> tuple[SourceFile, ...]:
+def _skip(index: str, grid: str) -> str:
+    """A smaller grid would change `gridDim`."""
+    count = f"1ull * {grid}.x * {grid}.y * {grid}.z"
+    number = f"{index}.x + 1ull * {grid}.x * ({index}.y + 1ull * {grid}.y * {index}.z)"
+    return f" if ({count} > {_LARGE_GRID} && {number} != 0 && {number} != {count} - 1) return;"
+
+
+def _begun(files: Sequence[SourceFile], statement: str) -> tuple[SourceFile, ...]:
+    """Each kernel begins with it on the line of its brace, so that no line moves."""
+
     def changed(found: re.Match[str]) -> str:
-        return found[0] + _SKIP * bool(found["head"])
+        return found[0] + statement * bool(found["head"])
 
     return tuple(replace(file, text=_KERNEL_HEAD.sub(changed, file.text)) for file in files)
 

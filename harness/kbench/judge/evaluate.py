@@ -51,6 +51,7 @@ def _run_stages(job: Job, found: Results, held: ExitStack) -> None:
     found.remarks += loader.remarks(backward=job.request.backward)
     enter("reference")
     found.audit = audit.prepare(problem)
+    steps.make_room(job, problem)
     enter("load")
     solution = held.enter_context(steps.constructed(problem, loader.worker))
     found.remarks += steps.unmatched_weights(solution)

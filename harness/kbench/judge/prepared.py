@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from kbench.judge.timing.baseline import Baseline
 
 _LARGE_BYTES = 1 << 30
+_COPIES_OF_INPUTS = 8  # Two in each worker and four in the judge, if the outputs are as large.
 _SLOW_LOAD_S = 1.5
 _KEPT_SHARE = 0.15  # Of the card's memory, for problems that no evaluation uses.
 
@@ -168,6 +169,12 @@ class PreparedProblem:
         if not self.setting.low_memory:
             return inputs
         return replace(inputs, spare=self.draw(shape, self.seed, "spare"))
+
+    def guess_footprint(self) -> int:
+        """From the size of its inputs, which the judge need not hold for that."""
+        self.reference.weights((shape := self.problem.timed[0]).init)  # A model precedes any draw.
+        arguments = self.setting.arguments(shape, self.card.device.name)
+        return _COPIES_OF_INPUTS * self.reference.input_bytes(arguments)
 
     def note_size(self, inputs: Inputs, call: Call) -> None:
         """Both workers and the judge hold each tensor, and a second hearing holds more."""

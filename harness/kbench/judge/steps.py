@@ -41,6 +41,13 @@ def admitted(job: Job, room: Room) -> Iterator[Visit]:
         yield visit
 
 
+def make_room(job: Job, problem: PreparedProblem) -> None:
+    """A problem that needs most of the card also gets what is only kept in reserve."""
+    if problem.footprint > job.card.memory.capacity:
+        job.problems.clear()
+        job.card.trim_cache()
+
+
 def prepare_early(job: Job, problem: PreparedProblem, room: Room) -> None:
     """All that is subtracted or compared against, before any of the solution's code has run.
 

@@ -45,7 +45,7 @@ def is_random(function: str) -> bool:
 
 
 def _signs(x: torch.Tensor) -> torch.Tensor:
-    return x.mul_(torch.empty_like(x).bernoulli_(0.5).mul_(2).sub_(1))
+    return x.mul_(torch.empty_like(x, dtype=torch.int8).bernoulli_(0.5).mul_(2).sub_(1))
 
 
 def _row_scales(x: torch.Tensor) -> torch.Tensor:
@@ -55,7 +55,7 @@ def _row_scales(x: torch.Tensor) -> torch.Tensor:
 
 def _outliers(x: torch.Tensor) -> torch.Tensor:
     share = max(_OUTLIER_SHARE, min(2 / max(x.numel(), 1), 0.5))
-    chosen = torch.empty_like(x).bernoulli_(share)
+    chosen = torch.empty_like(x, dtype=torch.uint8).bernoulli_(share)
     if 0 < share * x.numel() < _ENOUGH_OUTLIERS and not x.is_complex():
         chosen.masked_fill_(x == x.max(), 1)  # A few random ones might all be small or negative.
     return x.mul_(chosen.mul_(_OUTLIER_SIZE - 1).add_(1))

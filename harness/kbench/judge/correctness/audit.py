@@ -31,22 +31,28 @@ _UNKNOWN_SHARE = 0.12  # Of the card's memory, for a problem whose size is not k
 def prepare(problem: PreparedProblem) -> list[str]:
     """Once for each problem. Returns the findings that cost one call for each input."""
     with problem.preparing.hold():
-        if problem.audit is None:
-            guess = int(_UNKNOWN_SHARE * problem.card.total_bytes)
-            with problem.card.memory.hold(guess):
-                audit = Audit(problem)
-                if problem.card.memory.has_room(problem.footprint):
-                    problem.card.memory.resize(problem.footprint)
-                    problem.audit = audit.quick()
-                else:
-                    del audit
-                    problem.tidy(always=True)
-            if problem.audit is None:
-                with problem.card.memory.hold(problem.footprint):
-                    problem.audit = Audit(problem).quick()
-            if not problem.card.memory.has_room(problem.footprint):
-                problem.tidy(always=True)
+        need = int(_UNKNOWN_SHARE * problem.card.total_bytes)
+        while problem.audit is None:
+            with problem.card.memory.hold(need):
+                need = _study(problem, need)
     return problem.audit
+
+
+def _study(problem: PreparedProblem, held: int) -> int:
+    """It gives up as soon as the problem proves too large for the room that is free. Returns the
+    bytes to wait for then."""
+    memory = problem.card.memory
+    need = problem.footprint or max(held, problem.guess_footprint())
+    if not memory.try_resize(need):
+        problem.reference.release()
+        return need
+    audit = Audit(problem)
+    if memory.try_resize(problem.footprint):
+        problem.audit = audit.quick()
+    del audit
+    if problem.audit is None or not memory.has_room(problem.footprint):
+        problem.tidy(always=True)
+    return problem.footprint
 
 
 class Audit:

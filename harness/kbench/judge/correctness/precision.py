@@ -16,7 +16,7 @@ from kbench.judge.correctness.checks import Checks
 from kbench.judge.correctness.plans import Plan
 from kbench.judge.workers.calls import Call, Inputs, Weights
 from kbench.judge.workers.worker import Raised
-from kbench.protocol.layout import raw, write
+from kbench.protocol.layout import raw, strided_copy, write
 from kbench.protocol.messages import Vary
 from kbench.schema.feedback import Failed, warning
 from kbench.schema.verdict import Case, Feedback
@@ -30,6 +30,7 @@ _NOISE_ULPS = {True: 1.5, False: 16}  # By whether there are many outputs to ave
 _MANY = 32
 _ROUNDING = 2e-4  # The typical relative error of float16.
 _MAX_ALONE = 3  # Inputs, and weights, that are tried one by one: the largest.
+_COPIED_BYTES = 1 << 30
 _RESERVE = 0.95  # Of the solution's time, which constructing it anew must leave.
 
 Placed = Callable[[float], Inputs]  # With some operands at a place within their steps.
@@ -196,7 +197,11 @@ def _size(vector: Tensor) -> float:
 
 
 def _with_inputs(inputs: Inputs, positions: list[int], place: float) -> Inputs:
-    tensors = [_placed(x, place) if n in positions else x for n, x in enumerate(inputs.tensors)]
+    """A large input moves where it lies: the card may have no room for a copy."""
+    tensors = inputs.tensors.copy()
+    for n in positions:
+        x = tensors[n]
+        tensors[n] = _place(x if x.nbytes > _COPIED_BYTES else _copy(x), place)
     return replace(inputs, tensors=tensors)
 
 
@@ -204,18 +209,23 @@ def _with_weight(inputs: Inputs, position: int, place: float, step: int = _STEP)
     """Both sides are constructed anew with it, so a copy that `__init__` makes moves too."""
     weights = inputs.weights
     values, infos = list(weights.values), list(weights.described.weights)
-    values[position] = _placed(values[position], place, step)
+    values[position] = _place(_copy(values[position]), place, step)
     infos[position] = infos[position].model_copy(update={"perturbed": True})
     described = weights.described.model_copy(update={"weights": infos})
     return replace(inputs, weights=Weights(weights.init, described, values))
 
 
-def _placed(x: Tensor, place: float, step: int = _STEP) -> Tensor:
-    """Each value at this place from the start of its own step. Zeros and infinities stay."""
-    bits = x.view(torch.int32).bitwise_and(-step).add_(int(place * step))
-    placed = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
-    write(placed, bits.view(torch.float32).where((x != 0) & x.isfinite(), x))
-    return placed
+def _copy(x: Tensor) -> Tensor:
+    return strided_copy(x, x.device.type)
+
+
+def _place(x: Tensor, place: float, step: int = _STEP) -> Tensor:
+    """Moves each value to this place from the start of its own step. Zeros and infinities stay."""
+    for index in compare.pieces(x.shape, 4 * compare.PIECE):
+        piece = x[index]
+        bits = piece.view(torch.int32).bitwise_and(-step).add_(int(place * step))
+        write(piece, bits.view(torch.float32).where((piece != 0) & piece.isfinite(), piece))
+    return x
 
 
 def _matrices(weights: Weights) -> list[int]:

@@ -15,6 +15,7 @@ METRICS = {
     "cycles": "gpc__cycles_elapsed.max",
     "dram": f"gpu__dram_throughput{_OF_PEAK}",
     "memory": f"gpu__compute_memory_throughput{_OF_PEAK}",
+    "l1": "l1tex__throughput.avg.pct_of_peak_sustained_active",  # Of the SMs that have work.
     "compute": f"sm__throughput{_OF_PEAK}",
     "tensor": f"sm__pipe_tensor_cycles_active{_OF_PEAK}",
     "fp64": f"sm__pipe_fp64_cycles_active{_OF_PEAK}",
@@ -108,9 +109,10 @@ def _limit(v: Mapping[str, float]) -> tuple[str, str]:
             "fuse it with a neighbour."
         )
     if v["blocks"] < 0.6 * v["sms"] and busiest < _BUSY:
+        others = f", and shared memory and L1 are {v['l1']:.0f}% busy in the others"
         return "small_grid", (
             f"Its grid of {v['blocks']:.0f} blocks leaves {v['sms'] - v['blocks']:.0f} SMs "
-            "idle: split the work into more blocks."
+            f"idle{others * (v['l1'] >= _SATURATED)}: split the work into more blocks."
         )
     if v["local_traffic_percent"] >= 30 and v["tensor"] < _BUSY:
         return "spills", (

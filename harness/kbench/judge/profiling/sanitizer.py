@@ -5,7 +5,7 @@ import math
 import re
 from dataclasses import replace
 
-from kbench.build import plain_name
+from kbench.build import plain_name, variants
 from kbench.judge.profiling import findings, sanitizer_log, tools
 from kbench.judge.profiling.tools import Program, Subject
 from kbench.judge.workers.worker import Raised
@@ -66,7 +66,8 @@ def run(tool: Tool, subject: Subject) -> tuple[ToolRun, list[Feedback]]:
     if trouble or not sanitizer_log.is_complete(log):
         why = trouble or "the tool ended without its summary"
         return ToolRun(tool=tool, result="not_run", note=why), found
-    blocks = "; of a large grid, the first and the last block" * (variant(tool) == "few_blocks")
+    few = variant(tool) == "few_blocks" and variants.skips_blocks(subject.code.text)
+    blocks = "; of a large grid, the first and the last block or cluster" * few
     return ToolRun(tool=tool, result="passed", note=subject.case + blocks), found
 
 

@@ -192,6 +192,13 @@ class Gate:
             self._held[self._turns.seat] = amount
             self._changed.notify_all()
 
+    def try_resize(self, amount: int) -> bool:
+        """Likewise, unless it is more than there is room for."""
+        with self._changed:
+            if possible := amount <= self._held[self._turns.seat] or self.has_room(amount):
+                self.resize(amount)
+            return possible
+
     @contextlib.contextmanager
     def hold(self, amount: int = 1) -> Iterator[None]:
         """An amount above the capacity is admitted alone."""

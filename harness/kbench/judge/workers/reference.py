@@ -69,6 +69,11 @@ class Reference:
             tensors = self._copies(model, drawn.tensors)
         return Inputs(weights, drawn.template, tensors, tuple(drawn.widenable), drawn.fixed)
 
+    def input_bytes(self, arguments: dict[str, Any]) -> int:
+        with self.held() as model:
+            drawn = model.worker.ask(m.Draw(arguments=arguments, seed=0), m.Drawn)
+        return sum(leaf.layout.span for leaf in drawn.tensors if leaf.layout)
+
     def call(self, inputs: Inputs, like: Call | None = None, **how: bool) -> Call:
         with self.held() as model:
             try:
