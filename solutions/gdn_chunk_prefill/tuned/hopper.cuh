@@ -31,6 +31,16 @@ INLINE void barrier_init(uint64_t& barrier, int arrivals) {
 INLINE void arrive(uint64_t& barrier) {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address(&barrier)) : "memory");
 }
+// The same place in that block of the cluster.
+INLINE uint32_t address(const void* shared, int block) {
+    uint32_t there;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(there) : "r"(address(shared)), "r"(block));
+    return there;
+}
+INLINE void arrive(uint64_t& barrier, int block) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];"
+                 ::"r"(address(&barrier, block)) : "memory");
+}
 INLINE void arrive_expecting(uint64_t& barrier, int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
                  ::"r"(address(&barrier)), "r"(bytes) : "memory");
@@ -41,6 +51,9 @@ INLINE void await(uint64_t& barrier, int round) {
 }
 INLINE void sync_warpgroup(int id) {
     asm volatile("bar.sync %0, 128;" ::"r"(id) : "memory");
+}
+INLINE void sync_cluster() {
+    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 // Orders this thread's shared memory accesses before the copy engine's and the tensor cores'.
 INLINE void fence_async() {
@@ -59,10 +72,23 @@ INLINE void fetch(Tile& tile, const CUtensorMap& map, int row, int column, uint6
                  "[%0], [%1, {%2, %3}], [%4];" ::"r"(address(&tile)), "l"(&map), "r"(column),
                  "r"(row), "r"(address(&barrier)) : "memory");
 }
+// Returns once the tile may be used again.
+INLINE void write_out(const Tile& tile, const CUtensorMap& map, int row, int column) {
+    asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%1, {%2, %3}], [%0];"
+                 "cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;"
+                 ::"r"(address(&tile)), "l"(&map), "r"(column), "r"(row) : "memory");
+}
+// To the same place in that block of the cluster, whose barrier counts the bytes.
+INLINE void send(const Tile& tile, uint64_t& barrier, int block) {
+    asm volatile("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes "
+                 "[%0], [%1], %2, [%3];" ::"r"(address(&tile, block)), "r"(address(&tile)),
+                 "n"(sizeof(Tile)), "r"(address(&barrier, block)) : "memory");
+}
 INLINE void prefetch(const CUtensorMap& map, int row, int column) {
     asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];"
                  ::"l"(&map), "r"(column), "r"(row));
 }
+INLINE void prefetch(const CUtensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 INLINE float power_of_2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;

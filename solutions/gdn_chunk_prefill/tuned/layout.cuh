@@ -8,9 +8,11 @@ constexpr float SCALE = 0.08838834764831845f;  // DIM^-1/2
 constexpr float LOG2_E = 1.4426950408889634f;
 
 // A scanner is a warpgroup with 64 of the state's 128 rows. A block has both scanners of a head,
-// unless that would leave half the card idle: then it has one, fed by two solvers in turn.
+// unless that would leave half the card idle. Then a cluster of two blocks has the head, and each
+// solves every second chunk for both.
 template <int SCANNERS>
 struct Plan {
+    static constexpr int BLOCKS = 2 / SCANNERS;
     static constexpr int SOLVERS = 3 - SCANNERS;
     static constexpr int STAGES = SCANNERS == 2 ? 3 : 4;
     static constexpr int SCANNER_REGISTERS = SCANNERS == 2 ? 192 : 216;
@@ -42,7 +44,7 @@ struct Shared {
 };
 
 struct Arguments {
-    CUtensorMap q, k, v;
+    CUtensorMap q, k, v, o;
     const float *g, *beta, *initial_state;
     const int* cu_seqlens;
     uint4* output;
@@ -51,6 +53,10 @@ struct Arguments {
 };
 
 struct Job { int sequence, head, first_half, begin, end, chunks; };
+
+// Whether this block solves chunk c. That is the same for all chunks of one stage.
+template <int SCANNERS>
+INLINE bool solves(Job job, int c) { return c % Plan<SCANNERS>::BLOCKS == job.first_half; }
 
 INLINE int lane() { return threadIdx.x % 32; }
 INLINE int warp() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }  // known to be uniform
@@ -81,8 +87,10 @@ INLINE uint64_t columns(const Tile* tiles, int i) {
 }
 INLINE uint64_t rows(const Tile* tiles, int i) { return describe(tiles, i * 16 * 128); }
 
-// Ends a warp's part in a stage.
+// Ends a warp's part in a stage, for so many blocks of the cluster.
+template <int BLOCKS = 1>
 INLINE void hand_over(uint64_t& barrier) {
     __syncwarp();
-    if (lane() == 0) arrive(barrier);
+    if (BLOCKS == 1 && lane() == 0) arrive(barrier);
+    if (BLOCKS > 1 && lane() < BLOCKS) arrive(barrier, lane());
 }

@@ -52,8 +52,10 @@ INLINE void move_gates(Shared<SCANNERS>& shared, const Arguments& args, Job job)
         Control& control = shared.controls[c % STAGES];
         if (c >= STAGES) await(control.scanned, c / STAGES - 1);
         for (int i = 0; i < 2; ++i) {
-            scratch.log_decay[2 * lane() + i] = log_decay[i];
-            scratch.beta[2 * lane() + i] = i ? beta.y : beta.x;
+            if (solves<SCANNERS>(job, c)) {
+                scratch.log_decay[2 * lane() + i] = log_decay[i];
+                scratch.beta[2 * lane() + i] = i ? beta.y : beta.x;
+            }
             control.from_start[2 * lane() + i] = power_of_2(log_decay[i]);
             control.to_end[2 * lane() + i] = power_of_2(log_total - log_decay[i]);
         }
@@ -71,16 +73,22 @@ INLINE void move_values(Shared<SCANNERS>& shared, const Arguments& args, Job job
         Control& control = shared.controls[c % STAGES];
         if (c >= STAGES) {
             await(control.scanned, c / STAGES - 1);
-            const int start = job.begin + (c - STAGES) * CHUNK, live = min(CHUNK, job.end - start);
-            uint4* output = args.output + size_t(start) * row_pieces + column / 8 + lane() % 8;
+            const int start = job.begin + (c - STAGES) * CHUNK, live = job.end - start;
+            if (live < CHUNK) {  // A whole tile would reach into the next sequence.
+                uint4* output = args.output + size_t(start) * row_pieces + column / 8 + lane() % 8;
 #pragma unroll 2
-            for (int row = lane() / 8; row < live; row += 4)
-                output[row * row_pieces] = *piece(tile, row, lane() % 8);
-            __syncwarp();
+                for (int row = lane() / 8; row < live; row += 4)
+                    output[row * row_pieces] = *piece(tile, row, lane() % 8);
+            } else if (lane() == 0) {
+                write_out(tile, args.o, start, column);
+            }
         }
         if (c < job.chunks && lane() == 0) {
-            arrive_expecting(control.solved, sizeof(Tile));
-            fetch(tile, args.v, job.begin + c * CHUNK, column, control.solved);
+            const int start = job.begin + c * CHUNK, sent = solves<SCANNERS>(job, c) ? 0 : 2;
+            arrive_expecting(control.solved, (1 + sent) * sizeof(Tile));
+            fetch(tile, args.v, start, column, control.solved);
+            if (c + 1 < job.chunks) prefetch(args.v, start + CHUNK, column);
         }
+        __syncwarp();
     }
 }

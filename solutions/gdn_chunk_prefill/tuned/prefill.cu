@@ -8,23 +8,27 @@
 #include "solvers.cuh"
 
 template <int SCANNERS>
-__global__ void __launch_bounds__(THREADS, 1) delta_rule(const __grid_constant__ Arguments args) {
+__global__ void __cluster_dims__(Plan<SCANNERS>::BLOCKS) __launch_bounds__(THREADS, 1)
+delta_rule(const __grid_constant__ Arguments args) {
     using P = Plan<SCANNERS>;
     extern __shared__ __align__(1024) unsigned char memory[];
     auto& shared = *reinterpret_cast<Shared<SCANNERS>*>(memory);
-    if (threadIdx.x < P::STAGES) {
-        Control& control = shared.controls[threadIdx.x];
-        barrier_init(control.loaded, 2);             // the keys and the gates
-        barrier_init(control.solved, 4 + SCANNERS);  // a solver's warps, and each tile of v
-        barrier_init(control.scanned, 4 * SCANNERS);
-        fence_async();
-    }
+    if (threadIdx.x == THREADS - 1) prefetch(args.k), prefetch(args.q), prefetch(args.v);
     Job job;
     job.sequence = blockIdx.y;
-    job.head = blockIdx.x * SCANNERS / 2, job.first_half = blockIdx.x * SCANNERS % 2;
+    job.head = blockIdx.x / P::BLOCKS, job.first_half = blockIdx.x % P::BLOCKS;
     job.begin = args.cu_seqlens[job.sequence], job.end = args.cu_seqlens[job.sequence + 1];
     job.chunks = (job.end - job.begin + CHUNK - 1) / CHUNK;
-    __syncthreads();
+    if (threadIdx.x < P::STAGES) {
+        Control& control = shared.controls[threadIdx.x];
+        const int solver_warps = solves<SCANNERS>(job, threadIdx.x) ? 4 : 0;
+        barrier_init(control.loaded, 2);                        // the keys and the gates
+        barrier_init(control.solved, solver_warps + SCANNERS);  // and each tile of v
+        barrier_init(control.scanned, 8);                       // both scanners' warps
+        fence_async();
+    }
+    if (P::BLOCKS > 1) sync_cluster();
+    else __syncthreads();
 
     const int warpgroup = warp() / 4, w = warp() % 4;
     if (warpgroup < SCANNERS) {
@@ -32,18 +36,14 @@ __global__ void __launch_bounds__(THREADS, 1) delta_rule(const __grid_constant__
         scan_sequence(shared, args, job, warpgroup);
     } else if (warpgroup < 3) {
         set_registers<P::SOLVER_REGISTERS>();
-        for (unsigned c = warpgroup - SCANNERS; c < job.chunks; c += P::SOLVERS) {
-            Control& control = shared.controls[c % P::STAGES];
-            await(control.loaded, c / P::STAGES);
-            solve(shared.stages[c % P::STAGES], w, warpgroup);
-            hand_over(control.solved);
-        }
+        solve_sequence(shared, job, warpgroup - SCANNERS);
     } else {
         set_registers<P::MOVER_REGISTERS>();
         if (w == 0) move_keys(shared, args, job);
         else if (w == 3) move_gates(shared, args, job);
         else if (w <= SCANNERS) move_values(shared, args, job, w - 1);
     }
+    if (P::BLOCKS > 1) sync_cluster();  // until then, the other block uses this one's memory
 }
 
 // [1, tokens, heads, DIM] as a matrix of tokens × (heads · DIM), cut into tiles.
@@ -61,7 +61,7 @@ CUtensorMap tile_map(const torch::Tensor& x) {
         &map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, x.data_ptr(), sizes, row_bytes, tile, steps,
         CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
         CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-    TORCH_CHECK(result == CUDA_SUCCESS, "q, k and v must start at multiples of 16 bytes");
+    TORCH_CHECK(result == CUDA_SUCCESS, "q, k, v and the output must start at multiples of 16 bytes");
     return map;
 }
 
@@ -74,9 +74,9 @@ void prefill(torch::Tensor q, torch::Tensor k, torch::Tensor v, torch::Tensor g,
     beta = beta.contiguous(), initial_state = initial_state.contiguous();
     const int sequences = initial_state.size(0), heads = v.size(2);
     const Arguments args = {
-        tile_map(q), tile_map(k), tile_map(v), g.data_ptr<float>(), beta.data_ptr<float>(),
-        initial_state.data_ptr<float>(), cu_seqlens.data_ptr<int>(), (uint4*)output.data_ptr(),
-        final_state.data_ptr<float>(), heads, int(heads / k.size(2))};
+        tile_map(q), tile_map(k), tile_map(v), tile_map(output), g.data_ptr<float>(),
+        beta.data_ptr<float>(), initial_state.data_ptr<float>(), cu_seqlens.data_ptr<int>(),
+        (uint4*)output.data_ptr(), final_state.data_ptr<float>(), heads, int(heads / k.size(2))};
     const cudaStream_t stream = c10::cuda::getCurrentCUDAStream();
     constexpr auto LIMIT = cudaFuncAttributeMaxDynamicSharedMemorySize;
     if (2 * heads * sequences <= processors) {

@@ -3,15 +3,22 @@
 
 #include "layout.cuh"
 
+// Of a block's 16 columns, the values at this lane's four.
+INLINE float4 at_columns(const float* values) {
+    const float2 a = *(const float2*)&values[column_of(0)], b = *(const float2*)&values[column_of(4)];
+    return {a.x, a.y, b.x, b.y};
+}
+INLINE float of_column(float4 v, int e) { return e < 4 ? (e % 2 ? v.y : v.x) : (e % 2 ? v.w : v.z); }
+
 // D = (1/beta − n)⁻¹ for the strictly lower part of a block n, by substitution in float32. A lane
 // solves for one row, and gives half of it: the same half that `block_at` points to.
 INLINE void invert_block(float (&half_row)[8], const float (&n)[8], const float* beta,
                          float (&rows)[16][16]) {
-    for (int e = 0; e < 8; e += 2) {
-        const float2 scale = *(const float2*)&beta[column_of(e)];
-        *(float2*)&rows[row_of(e)][column_of(e)] = {n[e] * scale.x, n[e + 1] * scale.y};
-    }
+    const float4 scales = at_columns(beta);
     const float own = beta[lane() % 16];
+    for (int e = 0; e < 8; e += 2)
+        *(float2*)&rows[row_of(e)][column_of(e)] = {n[e] * of_column(scales, e),
+                                                    n[e + 1] * of_column(scales, e + 1)};
     float x[16];
     for (int j = 0; j < 16; ++j) x[j] = j == lane() % 16 ? own : 0.0f;
     __syncwarp();
@@ -40,6 +47,7 @@ INLINE void solve(Stage<SCANNERS>& stage, int w, int barrier_id) {
     wgmma_commit();
     const float* log_decay = scratch.log_decay;
     const float own[2] = {log_decay[16 * w + row_of(0)], log_decay[16 * w + row_of(2)]};
+    float4 next = at_columns(log_decay);
     wgmma_wait<0>(), pin(kk), pin(qk);
 
     float diagonal[8];
@@ -47,10 +55,12 @@ INLINE void solve(Stage<SCANNERS>& stage, int w, int barrier_id) {
     for (int j = 0; j < 4; ++j) {
         Block p = {};
         if (j <= w) {
+            const float4 earlier = next;
+            if (j < 3) next = at_columns(log_decay + 16 * (j + 1));
             float scores[8];
 #pragma unroll
             for (int e = 0; e < 8; ++e) {
-                const float gap = own[e / 2 % 2] - log_decay[16 * j + column_of(e)];
+                const float gap = own[e / 2 % 2] - of_column(earlier, e);
                 const float decay = j < w || column_of(e) <= row_of(e) ? power_of_2(gap) : 0.0f;
                 diagonal[e] = -kk[8 * j + e] * decay;  // the last j leaves the diagonal block here
                 scores[e] = qk[8 * j + e] * decay;
@@ -94,4 +104,21 @@ INLINE void solve(Stage<SCANNERS>& stage, int w, int barrier_id) {
         if (j != w) store(block_at(stage.t, w, j), t[j]);
     *block_at(stage.t, w, w) = as_piece(to_bfloat16(half_row));
     fence_async();
+}
+
+template <int SCANNERS>
+INLINE void solve_sequence(Shared<SCANNERS>& shared, Job job, int solver) {
+    using P = Plan<SCANNERS>;
+    const int w = warp() % 4, first = job.first_half + solver * P::BLOCKS;
+    for (unsigned c = first; c < job.chunks; c += P::SOLVERS * P::BLOCKS) {
+        auto& stage = shared.stages[c % P::STAGES];
+        Control& control = shared.controls[c % P::STAGES];
+        await(control.loaded, c / P::STAGES);
+        solve(stage, w, 1 + solver);
+        if constexpr (P::BLOCKS > 1) {
+            sync_warpgroup(1 + solver);
+            if (w < 2 && lane() == 0) send(w ? stage.t : stage.p, control.solved, 1 - job.first_half);
+        }
+        hand_over(control.solved);
+    }
 }

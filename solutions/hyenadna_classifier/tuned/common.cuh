@@ -7,6 +7,7 @@
 #include "hopper.cuh"
 
 constexpr int WIDTH = 256, INNER = 1024, VOCABULARY = 16;
+constexpr int TOKENS = 128;  // y and z lie as [batch, length / TOKENS, channels, TOKENS]
 constexpr float NORM_EPS = 1e-5f;
 
 INLINE int lane() { return threadIdx.x % 32; }

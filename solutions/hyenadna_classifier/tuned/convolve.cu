@@ -6,50 +6,66 @@
 constexpr int FFT_SIZE = 32 * 16 * 16, FFT_THREADS = FFT_SIZE / 32, BLOCKS_PER_SM = 2;
 constexpr int FFT_BYTES = FFT_SIZE / 16 * 17 * sizeof(float2);
 
-// in_proj's result: [batch, 3 WIDTH, length], or with TABLE [3 WIDTH, VOCABULARY] and the tokens.
+// Where position t lies in y or z, from the start of its row and channel.
+template <int CHANNELS>
+INLINE unsigned place_of(unsigned t) { return t + t / TOKENS * (CHANNELS - 1) * TOKENS; }
+
+enum Part { X0, X1, V };
+
+// in_proj's result: z, or with TABLE [3 WIDTH, VOCABULARY] and the tokens.
 struct Projection {
     const float *z, *taps, *bias;
     const int* tokens;
     int batch, length;
 
-    INLINE const float* row(int b, int channel) const {
-        return z + (size_t(b) * 3 * WIDTH + channel) * length;
+    INLINE const float* at(Part part, int b, int channel, int t) const {
+        const float* row = z + size_t(b) * 3 * WIDTH * length;
+        return row + (channel * TOKENS + place_of<3 * WIDTH>(t)) + part * WIDTH * TOKENS;
     }
 
     // The short filter at t to t + 3.
     template <bool TABLE>
-    INLINE void filter(float (&out)[4], int b, int channel, int t) const {
+    INLINE void filter(float (&out)[4], Part part, int b, int channel, int t) const {
+        const int output = part * WIDTH + channel;
         float4 now;
         float2 before = {};
         if constexpr (TABLE) {
-            const float* table = z + channel * VOCABULARY;
-            const int* at = tokens + b * length + t;
-            const int4 ids = __ldg((const int4*)at);
-            now = {table[ids.x], table[ids.y], table[ids.z], table[ids.w]};
-            if (t) before = {table[at[-2]], table[at[-1]]};
+            const int* here = tokens + b * length + t;
+            const int4 four = __ldg((const int4*)here);
+            const int2 two = __ldg((const int2*)(t ? here - 2 : here));
+            const float entry = __ldg(z + output * VOCABULARY + lane() % VOCABULARY);
+            const auto of = [&](int token) { return __shfl_sync(~0u, entry, token); };
+            now = {of(four.x), of(four.y), of(four.z), of(four.w)};
+            if (const float2 pair = {of(two.x), of(two.y)}; t) before = pair;
         } else {
-            now = __ldg((const float4*)(row(b, channel) + t));
-            if (t) before = __ldg((const float2*)(row(b, channel) + t - 2));
+            now = __ldg((const float4*)at(part, b, channel, t));
+            if (t) before = __ldg((const float2*)at(part, b, channel, t - 2));
         }
         const float in[6] = {before.x, before.y, now.x, now.y, now.z, now.w};
         for (int i = 0; i < 4; ++i) {
-            out[i] = __ldg(bias + channel);
-            for (int k = 0; k < 3; ++k) out[i] += __ldg(taps + 3 * channel + k) * in[i + k];
+            out[i] = __ldg(bias + output);
+            for (int k = 0; k < 3; ++k) out[i] += __ldg(taps + 3 * output + k) * in[i + k];
         }
     }
 
     template <bool TABLE>
     INLINE void gate(float (&u)[4], int b, int channel, int t) const {
         float x1[4];
-        filter<TABLE>(x1, b, WIDTH + channel, t);
-        filter<TABLE>(u, b, 2 * WIDTH + channel, t);
+        filter<TABLE>(x1, X1, b, channel, t);
+        filter<TABLE>(u, V, b, channel, t);
         for (int i = 0; i < 4; ++i) u[i] *= x1[i];
     }
+
+    // Blocks that run together take neighbouring channels, which are neighbours in z, of all the
+    // rows, which share their spectra.
+    INLINE int channel_of(int block) const { return block / (8 * batch) * 8 + block % 8; }
+    INLINE int row_of(int block) const { return block / 8 % batch; }
 };
 
 // A half warp transforms 256 values, multiplies them by the filter's, and transforms them back.
 INLINE void filter_256(float2* values, const float2* __restrict__ h, float2 root) {
-    float2 x[16];
+    float2 x[16], factors[16];
+    for (int k = 0; k < 16; ++k) factors[k] = load_now(h + k * FFT_THREADS);
     float2 *column = values + threadIdx.x % 16, *row = values + threadIdx.x % 16 * 17;
     for (int k = 0; k < 16; ++k) x[k] = column[17 * k];
     fft_factor<-1>(x, {1.0f, 0.0f}, root);
@@ -57,7 +73,7 @@ INLINE void filter_256(float2* values, const float2* __restrict__ h, float2 root
     __syncwarp();
     for (int k = 0; k < 16; ++k) x[k] = row[k];
     fft<-1>(x);
-    for (int k = 0; k < 16; ++k) x[k] = times(x[k], h[k * FFT_THREADS]);
+    for (int k = 0; k < 16; ++k) x[k] = times(x[k], factors[k]);
     fft<1>(x);
     for (int k = 0; k < 16; ++k) row[k] = x[k];
     __syncwarp();
@@ -76,7 +92,7 @@ convolve_kernel(const Projection in, const float2* __restrict__ spectrum, float*
                 int processors) {
     extern __shared__ __align__(1024) unsigned char memory[];
     const auto signal = [&](int i) { return (float2*)memory + i + i / 16; };  // spread over banks
-    const int channel = blockIdx.x / in.batch, b = blockIdx.x % in.batch, thread = threadIdx.x;
+    const int channel = in.channel_of(blockIdx.x), b = in.row_of(blockIdx.x), thread = threadIdx.x;
 
 #pragma unroll
     for (int n = 0; n < 8; ++n) {
@@ -90,10 +106,10 @@ convolve_kernel(const Projection in, const float2* __restrict__ spectrum, float*
 
     // Ask now for this block's x0, and for the x1 and v of one that starts when it ends.
     if (const int t = 32 * thread; !TABLE && t < in.length) {
-        prefetch(in.row(b, channel) + t);
+        prefetch(in.at(X0, b, channel, t));
         if (const int next = blockIdx.x + BLOCKS_PER_SM * processors; next < gridDim.x)
-            for (int part = 1; part < 3; ++part)
-                prefetch(in.row(next % in.batch, part * WIDTH + next / in.batch) + t);
+            for (const Part part : {X1, V})
+                prefetch(in.at(part, in.row_of(next), in.channel_of(next), t));
     }
 
     constexpr int STRIDE = FFT_THREADS / 16 * 17;
@@ -124,15 +140,16 @@ convolve_kernel(const Projection in, const float2* __restrict__ spectrum, float*
     float x0[8][4];
 #pragma unroll
     for (int n = 0; n < 8; ++n)
-        in.filter<TABLE>(x0[n], b, channel, min(4 * (n * FFT_THREADS + thread), in.length - 4));
+        in.filter<TABLE>(x0[n], X0, b, channel, min(4 * (n * FFT_THREADS + thread), in.length - 4));
     __syncthreads();
+    y += size_t(b) * WIDTH * in.length + channel * TOKENS + place_of<WIDTH>(4 * thread);
 #pragma unroll
     for (int n = 0; n < 8; ++n) {
         const int t = 4 * (n * FFT_THREADS + thread);
         float (&out)[4] = x0[n];
         for (int i = 0; i < 4; ++i) out[i] *= signal(t)[i].x;
         if (t < in.length)
-            __stcs((float4*)(y + (size_t(b) * WIDTH + channel) * in.length + t),
+            __stcs((float4*)(y + 4 * n * FFT_THREADS * WIDTH),
                    float4{out[0], out[1], out[2], out[3]});
     }
 }
@@ -149,7 +166,7 @@ __global__ void convolve_last_kernel(const Projection in, const float* __restric
             if (t + i <= position) sum += h[channel * in.length + position - t - i] * values[i];
     }
     for (int distance = 16; distance > 0; distance /= 2) sum += __shfl_xor_sync(~0u, sum, distance);
-    in.filter<false>(values, b, channel, position / 4 * 4);
+    in.filter<false>(values, X0, b, channel, position / 4 * 4);
     for (int i = 0; i < 4; ++i)
         if (lane() == 0 && i == position % 4) y[b * WIDTH + channel] = values[i] * sum;
 }

@@ -31,11 +31,8 @@ INLINE uint32_t address(const void* shared) { return __cvta_generic_to_shared(sh
 INLINE void barrier_init(uint64_t& barrier, int arrivals) {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address(&barrier)), "r"(arrivals));
 }
-// At the barrier that lies in the same place in that block of the cluster.
-INLINE void arrive(uint64_t& barrier, int block) {
-    asm volatile("{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1;"
-                 "mbarrier.arrive.shared::cluster.b64 _, [there]; }"
-                 ::"r"(address(&barrier)), "r"(block) : "memory");
+INLINE void arrive(uint64_t& barrier) {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address(&barrier)) : "memory");
 }
 INLINE void arrive_expecting(uint64_t& barrier, int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
@@ -48,9 +45,6 @@ INLINE void await(uint64_t& barrier, int round) {
 INLINE void sync_warpgroup(int id) {
     asm volatile("bar.sync %0, 128;" ::"r"(id) : "memory");
 }
-INLINE void sync_cluster() {
-    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-}
 // Orders this thread's shared memory accesses before the copy engine's and the tensor cores'.
 INLINE void fence_async() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -62,18 +56,24 @@ INLINE void set_registers() {
     else
         asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
-// Each of a cluster's blocks fetches its share of `from`, for all of them.
-template <int BLOCKS, typename T>
-INLINE void fetch_together(T& to, const T& from, uint64_t& barrier) {
-    const int start = blockIdx.x % BLOCKS * (sizeof(T) / BLOCKS);
+template <typename T>
+INLINE void fetch(T& to, const T& from, uint64_t& barrier) {
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 ".multicast::cluster [%0], [%1], %2, [%3], %4;"
-                 ::"r"(address(&to) + start), "l"((const char*)&from + start),
-                 "n"(sizeof(T) / BLOCKS), "r"(address(&barrier)),
-                 "h"(uint16_t((1 << BLOCKS) - 1)) : "memory");
+                 " [%0], [%1], %2, [%3];"
+                 ::"r"(address(&to)), "l"(&from), "n"(sizeof(T)), "r"(address(&barrier))
+                 : "memory");
 }
 INLINE void prefetch(const float* line) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+}
+INLINE void prefetch(const void* start, int bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
+}
+// The compiler would put off an ordinary load until its value is needed.
+INLINE float2 load_now(const float2* from) {
+    float2 pair;
+    asm volatile("ld.global.v2.f32 {%0, %1}, [%2];" : "=f"(pair.x), "=f"(pair.y) : "l"(from) : "memory");
+    return pair;
 }
 INLINE float power_of_2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

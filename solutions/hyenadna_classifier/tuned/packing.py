@@ -61,7 +61,13 @@ def pack_dense(layer: nn.Module, following: nn.Module) -> tuple[Tensor, Tensor]:
     mlp = torch.cat([part.flatten(1) for part in rounds], dim=1)
     slabs = torch.cat([part.flatten() for part in (out.by_outputs, mlp, into.by_outputs)])
     units = torch.stack([out.unit, up.unit, down.unit, into.unit])
-    return slabs, torch.cat([out_proj.bias, fc1_bias, fc2.bias, in_bias, units])
+    return slabs, torch.cat([fc2.bias, units, out_proj.bias, fc1_bias, in_bias])
+
+
+def into_rows(embeddings: Tensor) -> Tensor:
+    """Each as a `Row` of `dense.cu`, in which all eight tokens are the same."""
+    blocks = embeddings.view(-1, WIDTH // 16, 1, 2, 4, 2).transpose(3, 4)
+    return blocks.expand(-1, -1, 8, -1, -1, -1).flatten(1)
 
 
 def scrambled_spectrum(h: Tensor) -> Tensor:
@@ -76,6 +82,7 @@ class Packed(NamedTuple):
 
     length: int
     processors: int
+    embeddings: Tensor
     table: Tensor  # layer 0's in_proj of each token, [3 WIDTH, 16]
     dense: list[tuple[Tensor, Tensor]]
     filters: list[Tensor]  # [WIDTH, length]
@@ -92,4 +99,5 @@ def pack(backbone: nn.Module, length: int) -> Packed:
     taps = [long_filter(layer.mixer.filter_fn, length).T for layer in layers]
     filters = [F.pad(h, (0, length - h.shape[1])).contiguous() for h in taps]
     spectra = [scrambled_spectrum(h) for h in filters[:-1]]
-    return Packed(length, card.multi_processor_count, table, dense, filters, spectra)
+    processors = card.multi_processor_count
+    return Packed(length, processors, into_rows(embeddings), table, dense, filters, spectra)

@@ -9,7 +9,7 @@
 
 #include "common.cuh"
 
-constexpr int SLOTS = 6, CLUSTER = 2;  // a cluster's blocks fetch the weights together
+constexpr int SLOTS = 6;
 constexpr float LOST_SCALE = 2048.0f;
 
 // `high` has each value as float16. In its place, `low` has the two float8 factors.
@@ -17,8 +17,11 @@ struct Split { Block high, low; };
 struct Operand { Tile high[4], low[4]; };  // activations: 64 tokens × WIDTH
 struct Slab { Tile tiles[2]; };            // weights, high or low: 128 outputs × 64 inputs
 
+struct alignas(16) Bias { float values[128]; };
+
 struct Slots {
     Slab slabs[SLOTS];
+    Bias bias;  // it comes with the last slab of its outputs, by when the one before has been used
     uint64_t filled[SLOTS], emptied[SLOTS];
 };
 
@@ -26,8 +29,14 @@ struct Ring {
     Slots& slots;
     int slot = 0, round = 0;
     INLINE void advance() { if (++slot == SLOTS) slot = 0, ++round; }
+    INLINE const Tile* take() {
+        await(slots.filled[slot], round);
+        const Tile* tiles = slots.slabs[slot].tiles;
+        advance();
+        return tiles;
+    }
     INLINE void release(int ago) {
-        if (lane() < CLUSTER) arrive(slots.emptied[slot - ago + SLOTS * (slot < ago)], lane());
+        if (lane() == 0) arrive(slots.emptied[slot - ago + SLOTS * (slot < ago)]);
     }
 };
 
@@ -48,32 +57,24 @@ INLINE uint64_t columns(const Tile* tiles, int i) {
     return SWIZZLED | EIGHT_ROWS | (address(tiles) / 16 % 16384 + 2 * i + (1 << 16));
 }
 
-// Starts `product(k, i, tiles)` for each 16 columns i of each of the next slabs k.
-template <int SLABS, typename Product>
-INLINE void start_products(Ring& ring, Product product) {
+// d = a Wᵀ, for this warpgroup's operand and the next 128 outputs. `meanwhile(k)` runs while the
+// tensor cores work on slab k of the eight.
+template <typename Meanwhile>
+INLINE void multiply(float (&d)[64], const Operand* operands, Ring& ring, Meanwhile meanwhile) {
+    const Operand& a = operands[warp() / 4];  // anew, or its 32 descriptors would stay in registers
+    __syncwarp();
 #pragma unroll
-    for (int k = 0; k < SLABS; ++k) {
-        await(ring.slots.filled[ring.slot], ring.round);
+    for (int k = 0; k < 8; ++k) {
+        const Tile* w = ring.take();
         wgmma_begin();
 #pragma unroll
-        for (int i = 0; i < 4; ++i) product(k, i, ring.slots.slabs[ring.slot].tiles);
+        for (int i = 0; i < 4; ++i) {
+            if (k < 4) wgmma_float8(d, columns(&a.low[k], i), columns(w, i), k + i > 0);
+            else wgmma_half(d, columns(&a.high[k - 4], i), columns(w, i), true);
+        }
         wgmma_commit();
-        ring.advance();
-        if (k) wgmma_wait<1>(), ring.release(2);
+        if (k % 4) wgmma_wait<1>(), ring.release(2);
+        meanwhile(k);
+        if (k % 4 == 3) wgmma_wait<0>(), ring.release(1), pin(d);
     }
-}
-
-INLINE void finish_products(Ring& ring) { wgmma_wait<0>(), ring.release(1); }
-
-// d = a Wᵀ, for this warpgroup's operand and the next 128 outputs.
-INLINE void multiply(float (&d)[64], const Operand* operands, Ring& ring) {
-    const Operand& a = operands[warp() / 4];  // anew, or its 32 descriptors would stay in registers
-    start_products<4>(ring, [&](int k, int i, const Tile* w) {
-        wgmma_float8(d, columns(&a.low[k], i), columns(w, i), k + i > 0);
-    });
-    finish_products(ring), pin(d);
-    start_products<4>(ring, [&](int k, int i, const Tile* w) {
-        wgmma_half(d, columns(&a.high[k], i), columns(w, i), true);
-    });
-    finish_products(ring), pin(d);
 }

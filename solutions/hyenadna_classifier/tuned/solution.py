@@ -14,7 +14,7 @@ from torch.utils.cpp_extension import load
 from weights import LAYERS, WIDTH, model_weights
 
 PAD = 4
-TOKENS = 256  # in each step of a cluster of the dense kernel
+TOKENS = 128  # y and z lie as [batch, length / TOKENS, channels, TOKENS]
 SOURCES = ["bindings.cpp", "convolve.cu", "dense.cu"]
 
 kernels = load(
@@ -28,7 +28,8 @@ def convolve_by_cufft(z: Tensor, short: nn.Module, h: Tensor) -> Tensor:
     x0, x1, v = short(F.pad(z, (2, 0))).chunk(3, dim=1)
     length = h.shape[1]
     spectrum = torch.fft.rfft(v * x1, 2 * length) * torch.fft.rfft(h, 2 * length)
-    return (x0 * torch.fft.irfft(spectrum)[..., :length]).contiguous()
+    y = x0 * torch.fft.irfft(spectrum)[..., :length]
+    return y.unflatten(2, (-1, TOKENS)).transpose(1, 2).contiguous()
 
 
 class ModelNew(nn.Module):
@@ -46,23 +47,24 @@ class ModelNew(nn.Module):
         batch, length = tokens.shape
         if self.packed is None or self.packed.length != length:
             self.packed = pack(backbone, length)
-        _, processors, z_in, dense, filters, spectra = self.packed
+        _, processors, x_in, z_in, dense, filters, spectra = self.packed
 
-        x_in = backbone.embeddings.word_embeddings.weight
-        x = x_in.new_empty(batch, length, WIDTH)
-        y, z = x.new_empty(batch, WIDTH, length), x.new_empty(batch, 3 * WIDTH, length)
+        x, x_last = x_in.new_empty(batch, length, WIDTH), x_in.new_empty(batch, WIDTH)
+        y, z = (x.new_empty(batch, length // TOKENS, n * WIDTH, TOKENS) for n in (1, 3))
         for i in range(LAYERS - 1):
-            short = backbone.layers[i].mixer.short_filter
+            short, final = backbone.layers[i].mixer.short_filter, i == LAYERS - 2
             if length <= FFT_SIZE:
                 kernels.convolve(z_in, short.weight, short.bias, tokens, spectra[i], y, processors)
             else:
-                y = convolve_by_cufft(z if i else z_in.T[tokens].mT, short, filters[i])
-            kernels.dense(*dense[i], y, x_in, tokens, last, x, z, i == LAYERS - 2, processors)
+                plain = z.transpose(1, 2).flatten(2) if i else z_in.T[tokens].mT
+                y = convolve_by_cufft(plain, short, filters[i])
+            x_out = x_last if final else x
+            kernels.dense(*dense[i], y, x_in, tokens, last, x_out, z, final, processors)
             x_in, z_in = x, z
 
         layer = backbone.layers[-1]
         short, y = layer.mixer.short_filter, x.new_empty(batch, WIDTH)
         kernels.convolve_last(z, short.weight, short.bias, tokens, filters[-1], last, y)
-        x = x[torch.arange(batch, device=x.device), last] + layer.mixer.out_proj(y)
+        x = x_last + layer.mixer.out_proj(y)
         x = x + layer.mlp.fc2(F.gelu(layer.mlp.fc1(layer.norm2(x)), approximate="tanh"))
         return self.model.score(backbone.ln_f(x))
