@@ -140,6 +140,9 @@ class Runner(ABC):
     @abstractmethod
     def release(self) -> None: ...
 
+    def drop_shared(self) -> None:  # noqa: B027
+        """The judge has its copies of what was shared, so that memory may be used again."""
+
     def tick(self) -> None:  # noqa: B027
         """The least work that a model could do."""
 

@@ -85,6 +85,7 @@ class ReferenceHost(ModelHost):
 
     def draw(self, command: m.Draw) -> m.Drawn:
         self._call, self._drawn = None, []
+        self._runner.drop_shared()
         with whose(user=True):
             template, tensors, study = self._source.draw(command)
             dumped = template.dump()

@@ -84,11 +84,9 @@ INLINE void send(const Tile& tile, uint64_t& barrier, int block) {
                  "[%0], [%1], %2, [%3];" ::"r"(address(&tile, block)), "r"(address(&tile)),
                  "n"(sizeof(Tile)), "r"(address(&barrier, block)) : "memory");
 }
-INLINE void prefetch(const CUtensorMap& map, int row, int column) {
-    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];"
-                 ::"l"(&map), "r"(column), "r"(row));
+INLINE void prefetch(const CUtensorMap& map) {
+    asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
-INLINE void prefetch(const CUtensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 INLINE float power_of_2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;

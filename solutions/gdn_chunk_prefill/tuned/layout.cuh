@@ -15,8 +15,8 @@ struct Plan {
     static constexpr int BLOCKS = 2 / SCANNERS;
     static constexpr int SOLVERS = 3 - SCANNERS;
     static constexpr int STAGES = SCANNERS == 2 ? 3 : 4;
-    static constexpr int SCANNER_REGISTERS = SCANNERS == 2 ? 192 : 216;
-    static constexpr int SOLVER_REGISTERS = SCANNERS == 2 ? 96 : 128;
+    static constexpr int SCANNER_REGISTERS = SCANNERS == 2 ? 192 : 232;
+    static constexpr int SOLVER_REGISTERS = SCANNERS == 2 ? 96 : 120;
     static constexpr int MOVER_REGISTERS = SCANNERS == 2 ? 32 : 40;
 };
 
@@ -62,6 +62,16 @@ INLINE int lane() { return threadIdx.x % 32; }
 INLINE int warp() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }  // known to be uniform
 INLINE int row_of(int e) { return lane() / 4 + 8 * (e / 2 % 2); }
 INLINE int column_of(int e) { return 2 * (lane() % 4) + e % 2 + 8 * (e / 4); }
+
+// Of values for 16 columns, those at this lane's four.
+INLINE float4 at_columns(const float* values) {
+    const float2* pairs = (const float2*)values + lane() % 4;
+    const float2 left = pairs[0], right = pairs[4];
+    return {left.x, left.y, right.x, right.y};
+}
+INLINE float of_column(float4 four, int e) {
+    return e % 8 < 4 ? (e % 2 ? four.y : four.x) : (e % 2 ? four.w : four.z);
+}
 
 INLINE uint4* piece(Tile& tile, int row, int index) { return &tile.pieces[row][index ^ row % 8]; }
 

@@ -18,10 +18,6 @@ INLINE void move_keys(Shared<SCANNERS>& shared, const Arguments& args, Job job) 
                 fetch(stage.k[i], args.k, start, column + 64 * i, control.loaded);
                 fetch(stage.q[i], args.q, start, column + 64 * i, control.loaded);
             }
-            for (int i = 0; i < 2 && c + 1 < job.chunks; ++i) {
-                prefetch(args.k, start + CHUNK, column + 64 * i);
-                prefetch(args.q, start + CHUNK, column + 64 * i);
-            }
         }
         __syncwarp();
     }
@@ -80,6 +76,7 @@ INLINE void move_values(Shared<SCANNERS>& shared, const Arguments& args, Job job
                 for (int row = lane() / 8; row < live; row += 4)
                     output[row * row_pieces] = *piece(tile, row, lane() % 8);
             } else if (lane() == 0) {
+                fence_async();
                 write_out(tile, args.o, start, column);
             }
         }
@@ -87,7 +84,6 @@ INLINE void move_values(Shared<SCANNERS>& shared, const Arguments& args, Job job
             const int start = job.begin + c * CHUNK, sent = solves<SCANNERS>(job, c) ? 0 : 2;
             arrive_expecting(control.solved, (1 + sent) * sizeof(Tile));
             fetch(tile, args.v, start, column, control.solved);
-            if (c + 1 < job.chunks) prefetch(args.v, start + CHUNK, column);
         }
         __syncwarp();
     }

@@ -12,8 +12,19 @@
 template <int SCANNERS>
 INLINE void scan(float (&state)[64], Stage<SCANNERS>& stage, Control& control, Tile& v, int w) {
     float e[32], o[32];
-    Block s[8], left[4], decayed[4];
+    Block s[8], values[4], left[4], decayed[4];
+    float4 from_start[4], to_end[4];
+    const auto load_inputs = [&] {
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {
+            values[j] = load_flipped(transposed_block_at(v, w, j));
+            from_start[j] = at_columns(control.from_start + 16 * j);
+        }
+    };
 
+    // Only a lone scanner has the registers to go on while `s` is in use.
+    constexpr bool LONE = SCANNERS == 1;
+    if (LONE) load_inputs();
     for (int i = 0; i < 8; ++i) s[i] = to_bfloat16(state + 8 * i);
     wgmma_begin();
     for (int i = 0; i < 8; ++i) wgmma(e, s[i], columns(stage.k, i), i > 0);
@@ -24,16 +35,15 @@ INLINE void scan(float (&state)[64], Stage<SCANNERS>& stage, Control& control, T
     for (float& value : state) value *= total_decay;
     pin(state);
 
-    // Only a lone scanner has the registers to go on while `s` is still in use.
-    wgmma_wait<SCANNERS == 1>(), pin(e);
+    wgmma_wait<LONE>(), pin(e);
+    if (!LONE) load_inputs();
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-        const Block values = load_flipped(transposed_block_at(v, w, j));
         float error[8];
         for (int i = 0; i < 8; ++i) {
-            const uint32_t pair = values.pairs[i / 2];
+            const uint32_t pair = values[j].pairs[i / 2];
             const float value = __uint_as_float(i % 2 ? pair & 0xffff0000 : pair << 16);
-            error[i] = value - e[8 * j + i] * control.from_start[16 * j + column_of(i)];
+            error[i] = value - e[8 * j + i] * of_column(from_start[j], i);
         }
         left[j] = to_bfloat16(error);
     }
@@ -42,8 +52,9 @@ INLINE void scan(float (&state)[64], Stage<SCANNERS>& stage, Control& control, T
     wgmma_commit();
 
     wgmma_wait<1>(), pin(o);
-    for (int i = 0; i < 32; ++i) o[i] *= control.from_start[column_of(i)];
+    for (int i = 0; i < 32; ++i) o[i] *= of_column(from_start[i / 8], i);
     pin(o);
+    for (int j = 0; j < 4; ++j) to_end[j] = at_columns(control.to_end + 16 * j);
 
     wgmma_wait<0>(), pin(e);
     for (int j = 0; j < 4; ++j) left[j] = to_bfloat16(e + 8 * j);
@@ -53,7 +64,7 @@ INLINE void scan(float (&state)[64], Stage<SCANNERS>& stage, Control& control, T
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
         float scaled[8];
-        for (int i = 0; i < 8; ++i) scaled[i] = e[8 * j + i] * control.to_end[column_of(8 * j + i)];
+        for (int i = 0; i < 8; ++i) scaled[i] = e[8 * j + i] * of_column(to_end[j], i);
         decayed[j] = to_bfloat16(scaled);
     }
     wgmma_begin();
@@ -67,7 +78,6 @@ INLINE void scan(float (&state)[64], Stage<SCANNERS>& stage, Control& control, T
         for (int i = 0; i < 8; ++i) scaled[i] = o[8 * j + i] * SCALE;
         store_flipped(transposed_block_at(v, w, j), to_bfloat16(scaled));
     }
-    fence_async();
     wgmma_wait<0>(), pin(state);
 }
 
@@ -76,6 +86,7 @@ INLINE void scan_sequence(Shared<SCANNERS>& shared, const Arguments& args, Job j
     constexpr int STAGES = Plan<SCANNERS>::STAGES;
     const int w = warp() % 4, first_row = (job.first_half + scanner) * 64 + 16 * w;
     const int first = ((job.sequence * args.heads + job.head) * DIM + first_row) * DIM;
+    if (job.chunks) await(shared.controls[0].loaded, 0);  // The solver needs those loads sooner.
     float state[64];
     for (int e = 0; e < 64; e += 2) {
         const float2 pair =

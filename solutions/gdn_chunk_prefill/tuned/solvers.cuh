@@ -3,13 +3,6 @@
 
 #include "layout.cuh"
 
-// Of a block's 16 columns, the values at this lane's four.
-INLINE float4 at_columns(const float* values) {
-    const float2 a = *(const float2*)&values[column_of(0)], b = *(const float2*)&values[column_of(4)];
-    return {a.x, a.y, b.x, b.y};
-}
-INLINE float of_column(float4 v, int e) { return e < 4 ? (e % 2 ? v.y : v.x) : (e % 2 ? v.w : v.z); }
-
 // D = (1/beta − n)⁻¹ for the strictly lower part of a block n, by substitution in float32. A lane
 // solves for one row, and gives half of it: the same half that `block_at` points to.
 INLINE void invert_block(float (&half_row)[8], const float (&n)[8], const float* beta,
@@ -117,7 +110,8 @@ INLINE void solve_sequence(Shared<SCANNERS>& shared, Job job, int solver) {
         solve(stage, w, 1 + solver);
         if constexpr (P::BLOCKS > 1) {
             sync_warpgroup(1 + solver);
-            if (w < 2 && lane() == 0) send(w ? stage.t : stage.p, control.solved, 1 - job.first_half);
+            const Tile& tile = w ? stage.t : stage.p;
+            if (w < 2 && lane() == 0) send(tile, control.solved, 1 - job.first_half);
         }
         hand_over(control.solved);
     }

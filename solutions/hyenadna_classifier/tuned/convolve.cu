@@ -30,13 +30,11 @@ struct Projection {
         float4 now;
         float2 before = {};
         if constexpr (TABLE) {
+            const float* table = z + output * VOCABULARY;
             const int* here = tokens + b * length + t;
-            const int4 four = __ldg((const int4*)here);
-            const int2 two = __ldg((const int2*)(t ? here - 2 : here));
-            const float entry = __ldg(z + output * VOCABULARY + lane() % VOCABULARY);
-            const auto of = [&](int token) { return __shfl_sync(~0u, entry, token); };
-            now = {of(four.x), of(four.y), of(four.z), of(four.w)};
-            if (const float2 pair = {of(two.x), of(two.y)}; t) before = pair;
+            const int4 ids = __ldg((const int4*)here);
+            now = {table[ids.x], table[ids.y], table[ids.z], table[ids.w]};
+            if (t) before = {table[here[-2]], table[here[-1]]};
         } else {
             now = __ldg((const float4*)at(part, b, channel, t));
             if (t) before = __ldg((const float2*)at(part, b, channel, t - 2));
@@ -65,7 +63,7 @@ struct Projection {
 // A half warp transforms 256 values, multiplies them by the filter's, and transforms them back.
 INLINE void filter_256(float2* values, const float2* __restrict__ h, float2 root) {
     float2 x[16], factors[16];
-    for (int k = 0; k < 16; ++k) factors[k] = load_now(h + k * FFT_THREADS);
+    for (int k = 0; k < 16; ++k) factors[k] = h[k * FFT_THREADS];
     float2 *column = values + threadIdx.x % 16, *row = values + threadIdx.x % 16 * 17;
     for (int k = 0; k < 16; ++k) x[k] = column[17 * k];
     fft_factor<-1>(x, {1.0f, 0.0f}, root);

@@ -8,7 +8,6 @@ constexpr int DENSE_THREADS = 384;  // two warpgroups with 64 tokens each, and o
 // in_proj's first outputs are x0.
 constexpr int X0_SLABS = 2 * WIDTH * WIDTH / (128 * 64), MLP_SLAB = X0_SLABS;
 constexpr int IN_PROJ_SLAB = MLP_SLAB + 16 * INNER / 128, SLABS = IN_PROJ_SLAB + 3 * X0_SLABS;
-constexpr int PREFETCH_SLAB = IN_PROJ_SLAB + X0_SLABS, PREFETCHES = 32;
 
 struct Constants {
     float fc2_bias[WIDTH];
@@ -44,10 +43,11 @@ struct DenseArguments {
 // A thread's two rows are neighbouring tokens, so it moves pairs where time is the last axis.
 INLINE int first_token() { return 16 * warp() + lane() / 4 * 2; }
 INLINE int row_of(int e) { return e / 2 % 2; }
-INLINE int column_of(int e) { return 2 * (lane() % 4) + e % 2 + 8 * (e / 4); }
+INLINE int first_column() { return 2 * (lane() % 4); }
+INLINE int column_of(int e) { return e % 2 + 8 * (e / 4); }  // from the first
 
 INLINE float at_column(const float* values, int e) {
-    const float2 pair = *(const float2*)(values + column_of(e / 2 * 2));
+    const float2 pair = *(const float2*)(values + first_column() + column_of(e / 2 * 2));
     return e % 2 ? pair.y : pair.x;
 }
 
@@ -103,7 +103,7 @@ INLINE float gelu(float x) {
 // x += out_proj(y), where x is loaded during the products.
 INLINE void add_mixer(float (&x)[2][64], const DenseArguments& args, int step, DenseShared& shared,
                       Ring& ring) {
-    const float* y = args.y + size_t(step) * WIDTH * TOKENS + first_token();
+    const float* y = args.y + (size_t(step) * WIDTH + first_column()) * TOKENS + first_token();
 #pragma unroll
     for (int e = 0; e < 128; ++e) {
         if (row_of(e)) continue;
@@ -193,9 +193,10 @@ INLINE void store_last(const float (&x)[2][64], const DenseArguments& args, int 
     const int token = step * TOKENS + first_token(), b = token / args.length;
     const int row = args.last[b] - token % args.length;
     if (row != 0 && row != 1) return;
+    float* out = args.x_out + b * WIDTH + first_column();
 #pragma unroll
     for (int e = 0; e < 128; ++e)
-        if (row_of(e) == row) args.x_out[b * WIDTH + column_of(e)] = x[e / 64][e % 64];
+        if (row_of(e) == row) out[column_of(e)] = x[e / 64][e % 64];
 }
 
 // z = in_proj(operand). All SMs come here together, so a burst of stores would stall them. Instead,
@@ -213,7 +214,7 @@ INLINE void project(const float (&x)[2][64], const DenseArguments& args, int ste
         }
     });
     int first = needs_x0(args, step) ? 0 : WIDTH;
-    float* z = args.z + (size_t(step) * 3 * WIDTH + first) * TOKENS + first_token();
+    float* z = args.z + (size_t(step) * 3 * WIDTH + first + first_column()) * TOKENS + first_token();
     const auto store_eighth = [&](int k) {
 #pragma unroll
         for (int e = 8 * k; e < 8 * k + 8; ++e)
@@ -244,14 +245,6 @@ INLINE void dense_step(const DenseArguments& args, int step, DenseShared& shared
     project(x, args, step, shared, ring);
 }
 
-INLINE void prefetch_part(const DenseArguments& args, int step, int part) {
-    constexpr int VALUES = WIDTH * TOKENS / PREFETCHES;
-    if (step >= args.steps || part < 0 || part >= PREFETCHES) return;
-    const size_t start = (size_t(step) * PREFETCHES + part) * VALUES;
-    prefetch(args.y + start, VALUES * sizeof(float));
-    if (!args.tokens) prefetch((const float*)args.x_in + start, VALUES * sizeof(float));
-}
-
 INLINE void fetch_weights(const DenseArguments& args, int step, Ring& ring) {
     const int skipped = needs_x0(args, step) ? 0 : X0_SLABS;
     const Bias* bias = args.biases->streamed;
@@ -263,7 +256,6 @@ INLINE void fetch_weights(const DenseArguments& args, int step, Ring& ring) {
         arrive_expecting(filled, sizeof(Slab) + with_bias * sizeof(Bias));
         fetch(ring.slots.slabs[ring.slot], args.slabs[i], filled);
         if (with_bias) fetch(ring.slots.bias, *bias++, filled);
-        prefetch_part(args, step + gridDim.x, i - PREFETCH_SLAB);
     }
 }
 

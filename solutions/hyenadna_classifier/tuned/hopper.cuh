@@ -66,15 +66,6 @@ INLINE void fetch(T& to, const T& from, uint64_t& barrier) {
 INLINE void prefetch(const float* line) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
 }
-INLINE void prefetch(const void* start, int bytes) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
-}
-// The compiler would put off an ordinary load until its value is needed.
-INLINE float2 load_now(const float2* from) {
-    float2 pair;
-    asm volatile("ld.global.v2.f32 {%0, %1}, [%2];" : "=f"(pair.x), "=f"(pair.y) : "l"(from) : "memory");
-    return pair;
-}
 INLINE float power_of_2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;

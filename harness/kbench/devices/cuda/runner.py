@@ -89,6 +89,9 @@ class CardRunner(Runner):
                 places.append(self._place(self._shared[index]))
         return places, copied
 
+    def drop_shared(self) -> None:
+        self._shared = []
+
     def _place(self, tensor: torch.Tensor) -> tuple[int, Layout]:
         address, span, arena = tensor.data_ptr(), Layout.of(tensor).span, self._arena
         if span == 0:

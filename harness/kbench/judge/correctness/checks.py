@@ -39,6 +39,7 @@ class Checks:
         self, problem: PreparedProblem, solution: RemoteModel, seed: str, *, last_resort: bool
     ) -> None:
         self.problem, self.solution, self.seed = problem, solution, seed
+        self.last_resort = last_resort  # It has the card to itself already.
         self.cases: list[Case] = []
         self.remarks: list[Feedback] = []
         self.workloads, self._origin = Workloads(problem.problem), problem.problem.origin

@@ -16,9 +16,14 @@ def trace(checks: Checks, shape: Shape, timeout: float) -> Profiled:
         return Profiled()
     inputs = checks.draw(Plan("profile", "timed", shape))
     worker.budget_s = min(worker.budget_s, timeout - worker.budget_s + _PATIENCE_S)
+    card, refused = checks.problem.card, False
     try:
-        return solution.profile(inputs, checks.stock[shape.name][0])
-    except (TimedOut, Raised):
-        return Profiled()
+        profiled = solution.profile(inputs, checks.stock[shape.name][0])
+    except (TimedOut, Raised) as fault:
+        profiled, refused = Profiled(), isinstance(fault, Raised) and fault.out_of_memory
     finally:
         checks.start_anew()
+    may_start_again = card.device.is_accelerator and not checks.last_resort
+    if profiled.launches is None and may_start_again and (refused or card.is_short_of_memory()):
+        raise MemoryError("The profiler found no room beside the other evaluations.")
+    return profiled
