@@ -213,6 +213,15 @@ def test_a_fault_on_the_card(forward, status, message):
 
 
 @pytest.mark.gpu
+def test_the_judges_clock_sees_the_worker_after_a_copy_as_long_as_a_time_slice():
+    """An empty round is two context switches, which it misses if they happen before it starts."""
+    inputs = [f"torch.randn({rows}, 1 << 14)" for rows in (64, 20_000, 32_000)]
+    verdicts = [judge(against=problem(inputs=x), device="cuda", mode="full") for x in inputs]
+    small, *large = (verdict.timings[0].empty_round_us for verdict in verdicts)
+    assert min(large) > small / 2
+
+
+@pytest.mark.gpu
 def test_a_problem_is_judged_in_little_more_memory_than_its_reference_needs():
     launcher.stop()  # An idle judge would give up its memory, and so leave more room.
     hog = (

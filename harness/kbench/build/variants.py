@@ -16,7 +16,8 @@ _KERNEL_HEAD = re.compile(
     r"|\b__global__\b(?P<head>(?:[^;{}/]|//[^\n]*+|/\*[^;{}]*?\*/|/){0,4000}+\{)",
     re.S,
 )
-_LARGE_GRID = 64
+_BLOCKS = "1ull * gridDim.x * gridDim.y * gridDim.z"
+_LARGE = f"({_BLOCKS} > 64 || {_BLOCKS} * blockDim.x * blockDim.y * blockDim.z > 16384)"
 _BLOCKS_COOPERATE = re.compile(r"this_grid|grid_group|__threadfence\b")
 _CLUSTERS = re.compile(
     r"__cluster_dims__|ClusterDimension|this_cluster|cluster_launch|barrier\.cluster"
@@ -45,7 +46,7 @@ def _skip(index: str, grid: str) -> str:
     """A smaller grid would change `gridDim`."""
     count = f"1ull * {grid}.x * {grid}.y * {grid}.z"
     number = f"{index}.x + 1ull * {grid}.x * ({index}.y + 1ull * {grid}.y * {index}.z)"
-    return f" if ({count} > {_LARGE_GRID} && {number} != 0 && {number} != {count} - 1) return;"
+    return f" if ({_LARGE} && {number} != 0 && {number} != {count} - 1) return;"
 
 
 def _begun(files: Sequence[SourceFile], statement: str) -> tuple[SourceFile, ...]:

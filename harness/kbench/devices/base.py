@@ -82,8 +82,8 @@ class Clock(ABC):
     close_budget_s: ClassVar[float]  # and while it is open which side is the faster.
 
     @abstractmethod
-    def start(self, copies: int) -> None:
-        """`copies` of inputs follow, in a round that this clock times alone."""
+    def start(self, copies: Sequence[int]) -> None:
+        """Copies of so many bytes each follow, in a round that this clock times alone."""
 
     @abstractmethod
     def stop(self) -> Reading | None: ...

@@ -65,7 +65,7 @@ class HostClock(Clock):
     drift = 0.5
     budget_s = close_budget_s = 1.0
 
-    def start(self, copies: int) -> None:
+    def start(self, copies: Sequence[int]) -> None:
         self._start = perf_counter_ns()
 
     def stop(self) -> Reading:

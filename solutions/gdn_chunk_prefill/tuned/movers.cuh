@@ -76,7 +76,6 @@ INLINE void move_values(Shared<SCANNERS>& shared, const Arguments& args, Job job
                 for (int row = lane() / 8; row < live; row += 4)
                     output[row * row_pieces] = *piece(tile, row, lane() % 8);
             } else if (lane() == 0) {
-                fence_async();
                 write_out(tile, args.o, start, column);
             }
         }

@@ -78,6 +78,7 @@ INLINE void scan(float (&state)[64], Stage<SCANNERS>& stage, Control& control, T
         for (int i = 0; i < 8; ++i) scaled[i] = o[8 * j + i] * SCALE;
         store_flipped(transposed_block_at(v, w, j), to_bfloat16(scaled));
     }
+    fence_async();
     wgmma_wait<0>(), pin(state);
 }
 
@@ -86,7 +87,6 @@ INLINE void scan_sequence(Shared<SCANNERS>& shared, const Arguments& args, Job j
     constexpr int STAGES = Plan<SCANNERS>::STAGES;
     const int w = warp() % 4, first_row = (job.first_half + scanner) * 64 + 16 * w;
     const int first = ((job.sequence * args.heads + job.head) * DIM + first_row) * DIM;
-    if (job.chunks) await(shared.controls[0].loaded, 0);  // The solver needs those loads sooner.
     float state[64];
     for (int e = 0; e < 64; e += 2) {
         const float2 pair =

@@ -8,6 +8,7 @@ constexpr int DENSE_THREADS = 384;  // two warpgroups with 64 tokens each, and o
 // in_proj's first outputs are x0.
 constexpr int X0_SLABS = 2 * WIDTH * WIDTH / (128 * 64), MLP_SLAB = X0_SLABS;
 constexpr int IN_PROJ_SLAB = MLP_SLAB + 16 * INNER / 128, SLABS = IN_PROJ_SLAB + 3 * X0_SLABS;
+constexpr int STEP_CYCLES = 170000;  // roughly
 
 struct Constants {
     float fc2_bias[WIDTH];
@@ -199,8 +200,8 @@ INLINE void store_last(const float (&x)[2][64], const DenseArguments& args, int 
         if (row_of(e) == row) out[column_of(e)] = x[e / 64][e % 64];
 }
 
-// z = in_proj(operand). All SMs come here together, so a burst of stores would stall them. Instead,
-// x and then each 128 channels of z are stored bit by bit during the next products.
+// z = in_proj(operand). A burst of stores would stall the warps, so x and then each 128 channels
+// of z are stored bit by bit during the next products.
 INLINE void project(const float (&x)[2][64], const DenseArguments& args, int step,
                     DenseShared& shared, Ring& ring) {
     float product[64], result[64];
@@ -245,18 +246,33 @@ INLINE void dense_step(const DenseArguments& args, int step, DenseShared& shared
     project(x, args, step, shared, ring);
 }
 
+// A warp's part. During the MLP's last two rounds, it also asks L2 for the next step's y.
 INLINE void fetch_weights(const DenseArguments& args, int step, Ring& ring) {
-    const int skipped = needs_x0(args, step) ? 0 : X0_SLABS;
+    const int skipped = needs_x0(args, step) ? 0 : X0_SLABS, next = step + gridDim.x;
     const Bias* bias = args.biases->streamed;
     for (int i = 0; i < SLABS; ++i, ring.advance()) {
         if (i == IN_PROJ_SLAB) i += skipped, bias += skipped / 8;
         const bool with_bias = i >= MLP_SLAB && i < IN_PROJ_SLAB ? i % 16 == 7 : i % 8 == 7;
-        if (ring.round) await(ring.slots.emptied[ring.slot], ring.round - 1);
-        uint64_t& filled = ring.slots.filled[ring.slot];
-        arrive_expecting(filled, sizeof(Slab) + with_bias * sizeof(Bias));
-        fetch(ring.slots.slabs[ring.slot], args.slabs[i], filled);
-        if (with_bias) fetch(ring.slots.bias, *bias++, filled);
+        if (lane() == 0) {
+            if (ring.round) await(ring.slots.emptied[ring.slot], ring.round - 1);
+            uint64_t& filled = ring.slots.filled[ring.slot];
+            arrive_expecting(filled, sizeof(Slab) + with_bias * sizeof(Bias));
+            fetch(ring.slots.slabs[ring.slot], args.slabs[i], filled);
+            if (with_bias) fetch(ring.slots.bias, *bias, filled);
+        }
+        __syncwarp();
+        bias += with_bias;
+        if (const unsigned part = i - (IN_PROJ_SLAB - 32); part < 32 && next < args.steps)
+            prefetch(args.y + size_t(next) * WIDTH * TOKENS + (32 * part + lane()) * 32);
     }
+}
+
+// Blocks with one step fewer than the others start late, so that not all SMs store at once.
+INLINE void stagger(int steps) {
+    const int longer = steps % gridDim.x, place = int(blockIdx.x) - longer;
+    if (longer == 0 || place < 0 || blockIdx.x >= steps) return;
+    const unsigned delay = STEP_CYCLES / 4 + STEP_CYCLES / 2 * place / (gridDim.x - longer);
+    for (const unsigned start = clock(); unsigned(clock()) - start < delay;) __nanosleep(200);
 }
 
 __global__ void __launch_bounds__(DENSE_THREADS, 1)
@@ -279,9 +295,10 @@ dense_kernel(const DenseArguments args) {
             dense_step(args, step, shared, ring);
     } else {
         set_registers<24>();
-        if (threadIdx.x == 256)
-            for (int step = blockIdx.x; step < args.steps; step += gridDim.x)
-                fetch_weights(args, step, ring);
+        if (warp() > 8) return;
+        stagger(args.steps);
+        for (int step = blockIdx.x; step < args.steps; step += gridDim.x)
+            fetch_weights(args, step, ring);
     }
 }
 

@@ -10,7 +10,7 @@ import contextlib
 import functools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -23,6 +23,7 @@ _GO_CYCLES = 400_000  # About 200 µs, for the word to reach the worker.
 _COPY_CYCLES = 150_000  # For the judge to queue the copy of one input.
 # A pause must stay well below a time slice of 2 ms, or the worker could run in it unseen.
 _PAUSE_CYCLES = _GO_CYCLES + memory.LAUNCH_CYCLES
+_LONG_COPY_US = 200  # With more before it, that slice could end during the pause.
 MAX_COPIES = 8
 _BANDWIDTH_SAMPLES = 8
 _EVENT_SAMPLES = 15
@@ -52,21 +53,24 @@ class CardClock(Clock):
         self._flush = memory.flush_buffer().zero_()
         self._begun, self._copied, self._marked, self._held = (memory.event() for _ in range(4))
         self._passes = [(memory.event(), memory.event()) for _ in range(2)]  # Released, returned.
-        self._count = 0
+        self._count, self._long_copy = 0, False
         self._waiting: tuple[int, int] | None = None
         self._rescue = call(api.cuStreamCreate, int(api.CUstream_flags.CU_STREAM_NON_BLOCKING))
         memory.tick()
         self._flush_us = min(self._time(self._flush.zero_) for _ in range(_BANDWIDTH_SAMPLES))
         self.events_us = statistics.median(self._time_nothing() for _ in range(_EVENT_SAMPLES))
 
-    def start(self, copies: int) -> None:
+    def start(self, copies: Sequence[int]) -> None:
+        self._long_copy = self.roofline_us(2 * sum(copies)) > _LONG_COPY_US
         if copies:  # The card starts once all is queued, so the host's pace does not show.
-            memory.pause((min(copies, MAX_COPIES) + 1) * _COPY_CYCLES)
+            memory.pause((min(len(copies), MAX_COPIES) + 1) * _COPY_CYCLES)
         self._begun.record()
 
     def release(self, arena: Region, flag: int | None, passes: int) -> None:
         self._copied.record()
         if flag is not None:
+            if self._long_copy:  # After an idle moment, the pause has a time slice of its own.
+                self._copied.synchronize()
             memory.pause(_PAUSE_CYCLES)
             self._await(arena, flag, 0)
             if passes > 1:  # Meanwhile the hosts talk, and queue the backward pass.

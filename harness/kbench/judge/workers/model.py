@@ -229,7 +229,7 @@ class RemoteModel:
         if self._flagged and not self._low_memory:
             stand_ins = (like.gradients if late else like.outputs).values() if like else ()
             early = Early(self._last_views, stand_ins, self._device)
-        clock.start(copies=len(inputs.tensors) if self._flagged else 0)
+        clock.start(copies=[x.nbytes for x in inputs.tensors] if self._flagged else [])
         self._arena.put(inputs.tensors)
         clock.release(arena, first, passes=2 if late else 1)
         self.worker.post(m.Go(flag=first, last=not late))
