@@ -246,3 +246,11 @@ def test_when_measuring_stops(solution, calls, spent, enough):
     sides = Samples([100, 100.1] * 5), Samples(solution * 5)
     measured = measure.Measurement(None, SimpleNamespace(overhead=EMPTY), *sides, calls)
     assert measure._enough(measured, clock, spent) == enough
+
+
+@pytest.mark.parametrize("whole", [True, False])
+def test_the_kernels_of_a_backward_pass_that_was_left_out_are_not_called_unused(whole):
+    source = "__global__ void ahead() {}\n__global__ void back() {}"
+    profile = Profiled(launches=[Launch(name="ahead()", time_us=9, grid=(9, 1, 1))])
+    remarks = ownership.assess([profile], source, [], whole=whole).remarks
+    assert [remark.code for remark in remarks] == ["kernel_not_called"] * whole

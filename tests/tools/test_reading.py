@@ -106,6 +106,7 @@ def test_a_librarys_kernel_is_not_the_solutions_fault():
 def test_which_races_are_real(log, kernel, level):
     (found,) = describe("racecheck", log, kernel)
     assert (found.level, found.line) == (level, 5) and "the write at line 5" in found.message
+    assert ("__syncthreads" in found.hint) == ("mbarrier.init" not in kernel)
 
 
 def test_a_place_in_another_file_keeps_that_files_name():

@@ -70,7 +70,7 @@ def _run_stages(job: Job, found: Results, held: ExitStack) -> None:
         shapes = problem.problem.timed
         measured = [measure.measure(checks, s, len(shapes) - n) for n, s in enumerate(shapes)]
         enter("profile")
-        found.ownership = steps.profile(job, checks, code, found.builder)
+        found.ownership = steps.profile(job, checks, loader, found.builder)
         for m in measured:
             claims = checks.stock[m.shape.name]
             found.figures.append(figures.conclude(problem, solution, m, claims, options.baselines))

@@ -134,9 +134,12 @@ def lowered_precision(job: Job, checks: Checks) -> list[Feedback]:
     return precision.check(checks)
 
 
-def profile(job: Job, checks: Checks, solution: Solution, builder: Builder) -> ownership.Ownership:
+def profile(
+    job: Job, checks: Checks, loader: SolutionLoader, builder: Builder
+) -> ownership.Ownership:
     traces = [
         profiler.trace(checks, shape, job.options.timeout) for shape in job.request.problem.timed
     ]
     libraries = [path.read_bytes() for path in builder.builds.libraries]
-    return ownership.assess(traces, solution.text, libraries)
+    whole = job.request.backward or not loader.defines_backward
+    return ownership.assess(traces, loader.solution.text, libraries, whole=whole)

@@ -17,6 +17,7 @@ _HAND_MADE_ORDER = re.compile(
     r"mbarrier|\bbar(rier)?\.(cta\.)?(sync|arrive)|wgmma|cp\.async\.bulk|cuda::(barrier|pipeline)"
     r"|<cutlass/|<cute/"
 )
+_CHECK_THE_ORDER = "Check that the later access waits for a barrier that the earlier one signals."
 _COMMENT = re.compile(r"//[^\n]*|^[ \t]*# [^\n]*", re.M)
 _VOLATILE = re.compile(r"\bvolatile\b[^;(),=\[]{0,100}?(\w+)\s*[=,;)\[]")
 _KINDS: dict[Tool, tuple[str, str]] = {
@@ -58,6 +59,8 @@ def describe(
         kind, hint = _KINDS[tool]
         if fault := kernel_faults.named_in(f"{report.what} {report.address}"):
             hint = fault.hint
+        elif tool == "racecheck" and _HAND_MADE_ORDER.search(source):
+            hint = _CHECK_THE_ORDER  # Warps with different roles may never meet at a barrier.
         message = f"{tool}, in `{kernel}`: {what}. This happened on {case}."
         item = error(kind, message, hint, place.line if place.file == code.main else None)
         item.excerpt = text.printable(place.text[:300])

@@ -40,8 +40,11 @@ class Ownership:
     unranked_reason: str | None
 
 
-def assess(profiles: Sequence[Profiled], source: str, libraries: Sequence[bytes]) -> Ownership:
-    """`profiles` has one for each timed shape. `libraries` were built from the solution."""
+def assess(
+    profiles: Sequence[Profiled], source: str, libraries: Sequence[bytes], *, whole: bool = True
+) -> Ownership:
+    """`profiles` has one for each timed shape. `libraries` were built from the solution. It is not
+    `whole` if its backward pass was left out, whose kernels then rightly stay idle."""
     if any(profile.launches is None for profile in profiles):
         message = "The profiler is missing, or the profiled call did not end."
         hint = "Check that torch's CUPTI loads, and that forward does the same on every call."
@@ -55,10 +58,8 @@ def assess(profiles: Sequence[Profiled], source: str, libraries: Sequence[bytes]
     if share < LEAST_SHARE:
         where = " at one of the shapes" * (max(map(own_share, by_shape)) >= LEAST_SHARE)
         reason = f"its own kernels take {share:.1%} of its time{where}, less than {LEAST_SHARE:.0%}"
-    launched = any(kernel.grid for kernel in kernels)
-    return Ownership(
-        kernels[:MAX_KERNELS], share, never_launched(kernels, source) * launched, reason
-    )
+    remarks = never_launched(kernels, source) * (whole and any(kernel.grid for kernel in kernels))
+    return Ownership(kernels[:MAX_KERNELS], share, remarks, reason)
 
 
 def defined_kernels(source: str) -> list[str]:

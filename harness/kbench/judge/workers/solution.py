@@ -19,7 +19,7 @@ MAX_JIT_BYTES = 64 << 20
 
 class SolutionLoader:
     def __init__(self, worker: Worker, solution: Solution, machine: str) -> None:
-        self.worker, self._solution = worker, solution
+        self.worker, self.solution = worker, solution
         digest = hashlib.sha256(f"{solution.model_dump_json()}{machine}".encode()).hexdigest()
         self._key, self._kept = f"jit-1-{digest[:40]}", False
 
@@ -49,18 +49,18 @@ class SolutionLoader:
         with open(os.memfd_create("jit"), "r+b") as archive:
             self._kept = archive.write(cache.read(self._key) or b"") > 0
             archive.seek(0)
-            command = m.LoadSolution(solution=self._solution)
+            command = m.LoadSolution(solution=self.solution)
             loaded = worker.ask(command, m.Loaded, [archive.fileno()])
         if not loaded.found:
-            message = f"After the source has run, it does not define {self._solution.entry}."
+            message = f"After the source has run, it does not define {self.solution.entry}."
             hint = "Define it at the top level, not inside a function or a main block."
             raise Failed("invalid", error("no_model_new", message, hint))
-        self._defines_backward = loaded.defines_backward
+        self.defines_backward = loaded.defines_backward
 
     def remarks(self, *, backward: bool) -> list[Feedback]:
         message = "The solution defines a backward pass, but only its forward pass was checked."
         remark = warning("backward_not_checked", message, "Judge it with --backward.")
-        return [remark] * (self._defines_backward and not backward)
+        return [remark] * (self.defines_backward and not backward)
 
     def keep_compiled_kernels(self) -> None:
         """The judge never opens the archive."""
