@@ -193,6 +193,9 @@ class _Side(ReferenceHost):
     def _view(self, layout: Layout) -> Tensor:
         return self._taken[layout.offset // 16]
 
+    def _drop_shown(self) -> None:
+        self.shown = []
+
     def _show(self, tensors: list[Tensor]) -> list[m.Leaf]:
         self.shown = tensors
         return []

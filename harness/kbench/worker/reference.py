@@ -84,8 +84,7 @@ class ReferenceHost(ModelHost):
         return reply
 
     def draw(self, command: m.Draw) -> m.Drawn:
-        self._call, self._drawn = None, []
-        self._runner.drop_shared()
+        self._drop_shown()
         with whose(user=True):
             template, tensors, study = self._source.draw(command)
             dumped = template.dump()
@@ -239,6 +238,11 @@ class ReferenceHost(ModelHost):
             if name in self._statistics:
                 tensor.copy_(self._statistics[name])
         return model
+
+    def _drop_shown(self) -> None:
+        """So that a draw can take the place of the last inputs or outputs."""
+        self._call, self._drawn = None, []
+        self._runner.drop_shared()
 
     def _show(self, tensors: list[torch.Tensor]) -> list[m.Leaf]:
         self._drawn = tensors
