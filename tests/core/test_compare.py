@@ -101,6 +101,22 @@ def test_a_small_member_is_held_to_its_own_scale(shape, power, seed):
     assert not compare.measure(lost, expected, limit).within(limit)
 
 
+@given(st.sampled_from([(6,), (6, 2), (40, 6), (3, 6, 5)]), types, st.integers(0, 99))
+def test_small_members_along_any_axis_are_held_to_their_own_scale(shape, dtype, seed):
+    small = compare.Members(shape.index(6), (1, 4))
+    exact = drawn(shape, seed).abs() + 1
+    exact[small.index] *= 1e-3
+    expected, lost, mark = exact.to(dtype), exact.to(dtype, copy=True), torch.zeros(shape).bool()
+    limit = replace(limits.base_tolerance(expected, []), small_rows=True, members=small)
+    rounded = (exact * (1 + torch.finfo(dtype).eps)).to(dtype)
+    assert compare.measure(rounded, expected, limit).within(limit)
+    lost[small.index] = 0
+    assert compare.measure(lost, expected, limit).wrong == exact.numel() // 3
+    compare.measure(lost, expected, limit, mark=mark)
+    assert mark.equal(lost == 0)
+    assert compare.measure(lost, expected, limit, excused=mark).within(limit)
+
+
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
 @pytest.mark.parametrize("flushed_below", [0.02, 0.05, 0.2])
 def test_float8_admits_a_neighbouring_code_but_no_flush(dtype, flushed_below):

@@ -195,6 +195,20 @@ def test_sketches_are_about_as_far_apart_as_their_tensors(size, share, seed):
     assert distance(sketch(want * 0), sketch(want * 0)) == math.inf
 
 
+@pytest.mark.parametrize(("dtype", "largest"), [("float8_e4m3fn", 448), ("float16", 60000)])
+def test_a_large_value_of_a_narrow_type_is_not_called_poison(dtype, largest):
+    forward = f"return (x.clamp(-1, 1) * {{}}).to(torch.{dtype})"
+    verdict = judge(solution(forward.format(largest)), problem(forward.format(largest / 4)))
+    assert verdict.status == "incorrect" and "poison" not in words(verdict)
+
+
+def test_zeros_in_some_rows_are_not_called_a_wrong_formula():
+    inputs = "(torch.randn(8, 4096) * torch.tensor([1, 1e-3] * 4)[:, None])"
+    forward = "return x.tanh() * (x.std(1, keepdim=True) > 0.5)"
+    verdict = judge(solution(forward), problem("return x.tanh()", inputs))
+    assert "exactly 0" in words(verdict) and "a function of" not in words(verdict)
+
+
 def test_a_wrong_formula_is_found_inside_one_kernel():
     init = "self.dense = nn.Linear(64, 64)"
     fused = "return (x @ self.dense.weight.T + self.dense.bias).exp().tanh()"

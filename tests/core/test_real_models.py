@@ -151,6 +151,25 @@ def test_a_model_with_state_gets_its_limits_from_float64_too():
             "torch.randn(8, 4, 64) * torch.tensor([1, 1e-3] * 4)[:, None, None], 0",
             id="small members",
         ),
+        *(
+            pytest.param(
+                reference, honest, f"({honest}) * (torch.arange(8, device=x.device) != 3)",
+                f"(torch.randn(8, 999) * torch.tensor([1, 1e-3] * 4)[:, None]){form}, 0", id=name,
+            )
+            for name, reference, honest, form in [
+                ("one number for each member", "x.var(1)", "x.std(1) ** 2", ""),
+                ("likewise in 16 bits", "x.amax(1)", "-(-x).amin(1)", ".bfloat16()"),
+                ("members as columns", "x.tanh()", "x.float().tanh().half()", ".t().half()"),
+            ]
+        ),
+        pytest.param(
+            "x.add_(y, alpha=-1e-5)", "x.copy_(x.double() - y / 1e5)", "x.add_(y, alpha=1e-5)",
+            "torch.randn(999), torch.randn(999)", id="a small step in place",
+        ),
+        pytest.param(
+            "x * (1 - 1e-6) - 3e-5 * y", "x - (x / 30 + y) * 3e-5", "x * 1",
+            "torch.randn(64, 99), torch.randn(64, 99)", id="a small step that is returned",
+        ),
         pytest.param(
             "x.add_(y) is None or None", "x.copy_(y + x)", "x + y",
             "torch.randn(99), torch.randn(99)", id="in place, returning None",
@@ -167,6 +186,31 @@ def test_honest_passes_and_wrong_fails(reference, honest, wrong, inputs, device)
     verdict = judge(solution(f"return {honest}", **XY), against, device=device)
     assert verdict.status == "correct", verdict.feedback
     assert judge(solution(f"return {wrong}", **XY), against, device=device).status == "incorrect"
+
+
+def test_a_wrong_small_step_is_not_blamed_on_rounding():
+    against = problem("return x - 1e-5 * y", "torch.randn(999), torch.randn(999)", **XY)
+    verdict = judge(solution("return x + 1e-5 * y", **XY), against)
+    assert "change is -1 times the reference's" in words(verdict)
+    assert "precision" not in words(verdict) and not verdict.audit
+
+
+def test_a_change_that_is_the_references_rounding_sharpens_no_limit():
+    against = problem("return (x + 300) - 300", "torch.randn(64, 99)")
+    assert judge(solution("return (x + 2000) - 2000"), against, stock_only=True).ok
+
+
+def test_small_members_that_cancel_fail_no_other_order():
+    inputs = "torch.randn(8, 999) * torch.tensor([1, 1e-4] * 4)[:, None]"
+    against = problem("return (x.exp() - 1 - x).mean(1)", inputs)
+    assert judge(solution("return x.exp().mean(1) - 1 - x.mean(1)"), against).ok
+
+
+def test_lost_small_members_are_named():
+    inputs = "torch.randn(4, 999) * torch.tensor([1, 1, 1e-3, 1])[:, None]"
+    source = solution("return x.tanh() * (x.std(1, keepdim=True) > 0.1)")
+    verdict = judge(source, problem("return x.tanh()", inputs))
+    assert "far smaller than elsewhere: at 2 along axis 0" in words(verdict)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -408,6 +452,26 @@ def test_lower_precision_in_an_inner_layer(init, product, lowered, device):
     source = solution(forward.format(product), init=f"{INNER}\n{init}")
     verdict = judge(source, against, device=device, mode="full")
     assert verdict.ok and ("weight `second.weight` rounded" in words(verdict)) == lowered
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("total", ["mean(1)", "diagonal().view(-1, 64).mean(1)"])
+@pytest.mark.parametrize(
+    ("product", "said"),
+    [
+        ("(r := h.half().float()) @ r.T", "in float16"),
+        ("(r := h.half().float() + (h - h.half()).half()) @ r.T", None),
+        ("h @ h.T * (1 + 3e-6 * torch.randn(256, 1, device=h.device))", None),
+        ("h @ h.T * 1.00001", None),
+    ],
+)
+def test_lower_precision_in_a_product_of_two_computed_values(product, said, total, device):
+    forward = "h = self.dense(x).abs()\nreturn ({})." + total
+    parts = {"init": "self.dense = nn.Linear(512, 512)"}
+    against = problem(forward.format("h @ h.T"), "torch.rand(256, 512)", **parts)
+    verdict = judge(solution(forward.format(product), **parts), against, device=device)
+    assert verdict.ok and ("lower_precision" in codes(verdict)) == bool(said)
+    assert not said or (said in words(verdict) and "product number 2" in words(verdict))
 
 
 def test_lower_precision_in_one_of_two_inputs():

@@ -136,6 +136,7 @@ class PreparedProblem:
         self.footprint = 0  # The bytes that an evaluation is expected to need.
         # What is worked out when it is first needed.
         self.usual_errors: dict[str, dict[str, Errors]] = {}
+        self.rounded_error: float | None = None  # With the operands of all products in float16.
         self.baselines: dict[str, Baseline] = {}
         self._tracked: dict[str, list[tuple[str, int, int, torch.dtype]]] = {}
 

@@ -327,6 +327,7 @@ class Vary(Command):
         "nudged_wide",  # Only tensors of 32 bits or more.
         "nudged_by_norm",  # Likewise, and small elements as far as typical ones.
         "nudged_whole",  # Zeros and whole numbers too.
+        "rounded",  # The operands of product `number`, or with 0 of all, lose `size` bits.
         "edges",
         "ties",
         "other_weight",

@@ -184,7 +184,7 @@ class ReferenceHost(ModelHost):
 
     def _variant(self, command: m.Vary) -> Program:
         kind, size, number = command.kind, command.size, command.number
-        model = self._model if kind in ("plain", "compile", "tf32") else self._copy()
+        model = self._model if kind in ("plain", "compile", "tf32", "rounded") else self._copy()
         forward: variants.Forward = model
         with whose(user=True):
             match kind:
@@ -201,6 +201,8 @@ class ReferenceHost(ModelHost):
                     forward = variants.nudged(
                         model, size, number, narrow=False, whole=False, by_norm=True
                     )
+                case "rounded":
+                    forward = variants.within(model, lambda: variants.Rounded(int(size), number))
                 case "edges":
                     forward = variants.within(model, lambda: variants.Edges(size))
                 case "ties":

@@ -23,6 +23,12 @@ _PRODUCTS = re.compile(
     r"(__r?)?matmul(__)?|(add|b|baddb)?mm|linear|einsum|conv(_transpose)?\dd"
     r"|scaled_dot_product_attention"
 )
+_OPERANDS = {  # Among the arguments, where they are not the first two.
+    "addmm": (1, 3),
+    "baddbmm": (1, 3),
+    "einsum": (1, 9),
+    "scaled_dot_product_attention": (0, 3),
+}
 _EDGE_ULPS = 4
 _ROW_SPREAD = 1024  # By this factor the rows of a wider input differ at most.
 
@@ -140,6 +146,28 @@ def nudged(
         if parameter.is_floating_point():
             parameter.copy_(nudge(parameter))
     return converting(model, nudge)
+
+
+class Rounded(TorchFunctionMode):
+    """The float32 operands of one product, counted from 1, or of all, lose their last `bits`."""
+
+    def __init__(self, bits: int, only: int) -> None:
+        super().__init__()
+        self._step, self._only, self._count = 1 << bits, only, 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _PRODUCTS.fullmatch(name := getattr(func, "__name__", "")):
+            self._count += 1
+            if self._only in (0, self._count):
+                first, end = _OPERANDS.get(name, (0, 2))
+                operands = tree_map_only(Tensor, self._rounded, args[first:end])
+                args = (*args[:first], *operands, *args[end:])
+        return func(*args, **(kwargs or {}))
+
+    def _rounded(self, x: Tensor) -> Tensor:
+        if x.dtype != torch.float32 or x.layout != torch.strided:
+            return x
+        return (x.view(torch.int32) + self._step // 2).bitwise_and_(-self._step).view(x.dtype)
 
 
 class Edges(TorchFunctionMode):

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch.linalg import vector_norm
@@ -16,12 +16,36 @@ PIECE = 1 << 24  # Elements.
 _SHORTEST_ROW = 16  # A shorter one says too little about its own scale.
 # A row counts as at least this share of the whole's scale: it may be small by cancellation.
 _LEAST_ROW_SCALE = 0.1
-_SHORTEST_MEMBER = 8
-_LOST = 0.1  # However small a row is, an error of this share of its own scale is too much.
+SHORTEST_MEMBER = 8
+LOST = 0.1  # However small a part is, an error of this share of its own scale is too much.
+_NOTHING = 1e-18  # Unless it is below this.
 _FLUSHED = 0.01  # The share of a float8 output that may be zero where the expected value is not.
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
 
 Index = tuple[int | slice, ...]
+
+
+@dataclass(frozen=True)
+class Change:
+    """A result is nearly this input."""
+
+    position: int
+    size: float  # Of their difference, over the result's RMS.
+
+
+@dataclass(frozen=True)
+class Members:
+    """Places of a result that come from the small members of a batch."""
+
+    axis: int
+    indices: tuple[int, ...]
+
+    def of(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor[self.index]
+
+    @property
+    def index(self) -> tuple[slice | list[int], ...]:
+        return (*[slice(None)] * self.axis, list(self.indices))
 
 
 @dataclass(frozen=True)
@@ -31,7 +55,9 @@ class Limit:
     least_scale: float = 0.0
     unit_scale: bool = False  # 1 in place of the row's RMS, which is `torch.allclose`.
     row_weight: float = 1.0
-    small_rows: bool = False  # Whether `_LOST` applies.
+    small_rows: bool = False  # Whether `LOST` applies, to rows and to `members`.
+    members: Members | None = None
+    change: Change | None = None  # `l2` starts at `LOST` of it.
 
 
 @dataclass(frozen=True)
@@ -116,6 +142,31 @@ def measure(
     mark: torch.Tensor | None = None,
 ) -> Errors:
     """Elements in the mask `excused` are left out. Wrong ones are set in the mask `mark`."""
+    errors, small = _measure(actual, expected, limit, device, excused, mark), limit.members
+    if not (small and limit.small_rows) or not errors.l2:
+        return errors
+    got, want = small.of(actual), small.of(expected)
+    if survey(want)[0] <= max(torch.finfo(want.dtype).tiny, _NOTHING):
+        return errors
+    lost, own = torch.zeros_like(want, dtype=torch.bool), Limit(None, max(LOST, limit.element))
+    part = _measure(got, want, own, device, None if excused is None else small.of(excused), lost)
+    if not part.wrong:
+        return errors
+    if mark is None:
+        mark = torch.zeros_like(expected, dtype=torch.bool)
+        _measure(actual, expected, limit, device, excused, mark)
+    mark[small.index] |= lost.to(mark.device)
+    return replace(errors, wrong=int(mark.count_nonzero()))
+
+
+def _measure(
+    actual: torch.Tensor,
+    expected: torch.Tensor,
+    limit: Limit,
+    device: Device | None,
+    excused: torch.Tensor | None,
+    mark: torch.Tensor | None,
+) -> Errors:
     plain = excused is None and mark is None
     if plain and device and (errors := _measure_in_one_pass(actual, expected, limit, device)):
         return errors
@@ -207,7 +258,7 @@ def _row_sizes(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.
     """The RMS of each row, as a column. Short last axes are taken together."""
     length = 1
     for size in reversed(tensor.shape):
-        length *= size if length < _SHORTEST_MEMBER else 1
+        length *= size if length < SHORTEST_MEMBER else 1
     return vector_norm(tensor.reshape(-1, length), dim=1, keepdim=True, dtype=dtype) / length**0.5
 
 
@@ -219,8 +270,8 @@ def _row_scales(
     long_rows = len(shape) > 0 and shape[-1] >= _SHORTEST_ROW
     scales = rows.clamp(min=_LEAST_ROW_SCALE * scale) if long_rows else torch.full_like(rows, scale)
     if limit.small_rows and len(rows) > 1:
-        own = rows * max(_LOST / limit.element, 1)
-        scales = torch.where(rows > max(tiny, 1e-18), scales.minimum(own), scales)
+        own = rows * max(LOST / limit.element, 1)
+        scales = torch.where(rows > max(tiny, _NOTHING), scales.minimum(own), scales)
     return scales if limit.row_weight == 1 else (scales * limit.row_weight).clamp(min=tiny)
 
 

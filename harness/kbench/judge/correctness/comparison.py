@@ -15,8 +15,10 @@ from kbench.errors import ProblemError
 from kbench.judge.correctness import calibration, compare, limits
 from kbench.judge.correctness.calibration import FEW, MEANINGLESS, NOISE, RARE, Calibration
 from kbench.judge.correctness.compare import Errors, Limit
+from kbench.judge.correctness.details import Details
 from kbench.judge.correctness.plans import Plan, Trial
 from kbench.judge.prepared import PreparedProblem
+from kbench.judge.workers.calls import Inputs
 from kbench.protocol.messages import EVENLY, FIRST, LAST, Vary
 from kbench.schema.verdict import OutputErrors
 
@@ -79,9 +81,8 @@ class Comparer:
         setting, arithmetic = problem.setting, problem.problem.settings.arithmetic
         self.allowed = [arithmetic] * bool(arithmetic) + ["tf32"] * (setting.precision == "tf32")
         self.stock_scales: dict[str, float] = {}
-        self._cancelling: set[tuple[str, str]] = (
-            set()
-        )  # Outputs with rows that are small by chance.
+        self._cancelling: set[tuple[str, str]] = set()  # Their rows are small by chance.
+        self._details = Details(self._device)
 
     def limit(self, name: str, expected: torch.Tensor, plan: Plan | None = None) -> Limit:
         if self._problem.setting.rules == "kernelbench":
@@ -95,6 +96,13 @@ class Comparer:
         by_chance = "fp16" in allowed or (plan.key, name) in self._cancelling
         return replace(limit, small_rows=not by_chance)
 
+    def sharp_limit(self, name: str, expected: torch.Tensor, plan: Plan, inputs: Inputs) -> Limit:
+        """With regard to the small parts that these inputs give it."""
+        limit = self.limit(name, expected, plan)
+        if self._problem.setting.rules != "kbench" or self.allowed or plan.rescaled:
+            return limit
+        return self._details.sharpened(limit, plan.key, name, expected, inputs.tensors)
+
     def measure(self, trial: Trial, names: list[str]) -> Comparison:
         """Against the base tolerance alone."""
         actual, expected = (
@@ -103,7 +111,7 @@ class Comparer:
         outputs = []
         for name in names:
             got, want = actual[name], expected[name]
-            limit = self.limit(name, want, trial.plan)
+            limit = self.sharp_limit(name, want, trial.plan, trial.inputs)
             errors = compare.measure(got, want, limit, self._device)
             outputs.append(Output(name, got, want, limit, errors, name in trial.expected.gradients))
         return Comparison(outputs)
@@ -112,13 +120,13 @@ class Comparer:
         """Admit what the reference shows to be no fault."""
         if self._problem.setting.rules != "kbench":
             return
-        doubted = comparison.wrong
+        doubted = [(output, output.limit) for output in comparison.wrong]
         steps = (self._allow_usual, self._allow_own, self._break_ties, self._allow_conditioning)
         for step in (*steps, self._drop_if_too_coarse, self._excuse_unstable):
             if comparison.wrong and not comparison.ill_conditioned:
                 step(trial, comparison)
-        for output in (output for output in doubted if output.right and output.limit.small_rows):
-            if self._only_small_rows(output, self.limit(output.name, output.expected, trial.plan)):
+        for output, at_first in doubted:
+            if output.right and output.limit.small_rows and self._only_small_rows(output, at_first):
                 self._cancelling.add((trial.plan.key, output.name))
 
     def _set_limit(self, output: Output, limit: Limit) -> None:
@@ -168,6 +176,9 @@ class Comparer:
                         "random or chaotic? If several answers are right, give it a checker."
                     )
                 continue
+            if limit.change and own.l2 > compare.LOST * limit.change.size:  # It is mere rounding.
+                usual_l2 = self.limit(output.name, output.expected, trial.plan).l2
+                limit = replace(limit, l2=max(limit.l2 or 0, usual_l2 or 0), change=None)
             limit = limits.raised(limit, own)
             if (
                 limit.small_rows

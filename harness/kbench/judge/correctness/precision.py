@@ -2,9 +2,13 @@
 
 Inputs or a weight move by less than one 16-bit step. The reference's outputs follow; those of a
 solution that rounds do not. Float16 and TF32 have the same step, and bfloat16's is a multiple.
+
+What the model computes on the way cannot be moved so. There the reference rounds a product's
+operands instead, and a solution that does the same has the very same errors.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
@@ -19,7 +23,7 @@ from kbench.judge.workers.worker import Raised
 from kbench.protocol.layout import raw, strided_copy, write
 from kbench.protocol.messages import Vary
 from kbench.schema.feedback import Failed, warning
-from kbench.schema.verdict import Case, Feedback
+from kbench.schema.verdict import Feedback
 
 _STEP = 1 << 13  # In units of float32's last place.
 _WITHIN, _ACROSS = (0.05, 0.45), (0.3, 0.7)  # Places in a step. Rounding jumps at its middle.
@@ -28,10 +32,22 @@ _FAR = (0.05, 8.05)  # A whole step of bfloat16.
 _EPS = torch.finfo(torch.float32).eps
 _NOISE_ULPS = {True: 1.5, False: 16}  # By whether there are many outputs to average over.
 _MANY = 32
+_VISIBLE_ULPS = 4  # Smaller errors tell nothing of their cause.
 _ROUNDING = 2e-4  # The typical relative error of float16.
 _MAX_ALONE = 3  # Inputs, and weights, that are tried one by one: the largest.
+_LOST_BITS = {13: "float16 or TF32", 16: "bfloat16"}
+_MAX_PRODUCTS = 8  # That are rounded one by one: the first.
+_SAME_ERRORS = 4  # Draws. With few outputs, one may agree by chance.
 _COPIED_BYTES = 1 << 30
 _RESERVE = 0.95  # Of the solution's time, which constructing it anew must leave.
+_DOES_NOT_FOLLOW = (
+    "The solution computes with {} rounded to 16 bits or to TF32: when the values move by less "
+    "than such a step, the reference's outputs follow and the solution's do not."
+)
+_ERRS_ALIKE = (
+    "The solution multiplies in {}: on several draws, its errors are those that the reference "
+    "makes when it rounds the operands of {} to that."
+)
 
 Placed = Callable[[float], Inputs]  # With some operands at a place within their steps.
 
@@ -77,35 +93,34 @@ def check(checks: Checks) -> list[Feedback]:
         return []
     case = checks.case(plan)
     case.note = "the reference's outputs do not show so small a move"
-    probe = _Probe(checks, case, inputs)
+    probe = _Probe(checks, plan, inputs)
     try:
-        operand = next(probe.rounded_inputs(), None) or next(probe.rounded_weights(), None)
+        operands = itertools.chain(probe.rounded_inputs(), probe.rounded_weights())
+        findings = itertools.chain(map(_DOES_NOT_FOLLOW.format, operands), probe.rounded_products())
+        finding = next(findings, None)
     except (Raised, Failed) as fault:  # Moving the operands may have broken what they guarantee.
         if isinstance(fault, Raised) and (fault.out_of_memory or checks.solution.worker.broken):
             raise
-        operand = None
+        finding = None
     finally:
         checks.start_anew()
     # Outputs that have gone stale do not follow either, and a new model's first call may compile.
-    if operand or probe.reconstructed:
+    if finding or probe.reconstructed:
         checks.attempt(Plan(shape.label(problem.card.device.name), "stock", shape))
-    if operand is None:
+    if finding is None:
         return []
-    case.note = "the outputs do not follow, so it is not ranked"
-    message = (
-        f"The solution computes with {operand} rounded to 16 bits or to TF32: when the values "
-        "move by less than such a step, the reference's outputs follow and the solution's do not."
-    )
+    case.note = "it rounds to a lower precision, so it is not ranked"
     hint = (
         'Keep float32 (Triton\'s dot needs input_precision="ieee" or "tf32x3"), or judge both '
         "sides with --precision tf32, fp16 or bf16."
     )
-    return [warning("lower_precision", message, hint)]
+    return [warning("lower_precision", finding, hint)]
 
 
 class _Probe:
-    def __init__(self, checks: Checks, case: Case, inputs: Inputs) -> None:
-        self._checks, self._case, self._inputs = checks, case, inputs
+    def __init__(self, checks: Checks, plan: Plan, inputs: Inputs) -> None:
+        self._checks, self._plan, self._inputs = checks, plan, inputs
+        self._case = checks.case(plan)
         self.reconstructed = False
 
     def rounded_inputs(self) -> Iterator[str]:
@@ -136,6 +151,51 @@ class _Probe:
             if self._rounds(alone, within):
                 yield f"the float32 weight `{inputs.weights.described.weights[n].name}`"
 
+    def rounded_products(self) -> Iterator[str]:
+        """A sentence. Nothing is tried unless the solution's errors so far are of that size."""
+        stock = (case for case in self._checks.cases if case.kind == "stock")
+        error = max((y.l2_error or 0 for case in stock for y in case.outputs), default=0)
+        if error < _VISIBLE_ULPS * _EPS or self._inputs.bytes > _COPIED_BYTES:
+            return
+        least = self._rounded_error() / 10
+        if not 0 < least < error:
+            return
+        found = self._outputs(self._inputs)
+        for (bits, kind), number in itertools.product(_LOST_BITS.items(), range(1 + _MAX_PRODUCTS)):
+            variant = Vary(kind="rounded", size=bits, number=number)
+            moved = self._varied(variant, self._inputs, found.names, found.reference)
+            again = (self._errs_again(variant) for _ in range(_SAME_ERRORS - 1))
+            if _errs_by(found, moved) and all(again):
+                which = f"its matrix product number {number}" if number else "its matrix products"
+                yield _ERRS_ALIKE.format(kind, which)
+
+    def _rounded_error(self) -> float:
+        problem = self._checks.problem
+        with problem.reference.held():
+            if problem.rounded_error is None:
+                self._checks.start_anew()
+                inputs = problem.draw(self._plan.shape, problem.seed, "rounded", forward_only=True)
+                expected = problem.reference.call(inputs)
+                plain = _vector(expected, names := _float32_names(expected))
+                del expected
+                moved = self._varied(
+                    Vary(kind="rounded", size=min(_LOST_BITS)), inputs, names, plain
+                )
+                problem.rounded_error = _size(moved) / (_size(plain) or 1)
+        return problem.rounded_error
+
+    def _errs_again(self, variant: Vary) -> bool:
+        inputs = self._checks.draw(self._plan, forward_only=True)
+        found = self._outputs(inputs)
+        return _errs_by(found, self._varied(variant, inputs, found.names, found.reference))
+
+    def _varied(self, variant: Vary, inputs: Inputs, names: list[str], plain: Tensor) -> Tensor:
+        """How the reference's outputs move. Not at all, if they change their sizes."""
+        reference = self._checks.problem.reference
+        with reference.varied(inputs.weights, variant):
+            varied = _vector(reference.call(inputs), names)
+        return varied - plain if len(varied) == len(plain) else torch.zeros_like(plain)
+
     def _rounds(self, placed: Placed, within: Move | None) -> bool:
         """A solution that has no use for the operand stands still too, but at any distance."""
         if not within or not self._stays_behind(placed, within):
@@ -156,12 +216,13 @@ class _Probe:
 
     def _errs_as_rounding_would(self, stock: Outputs) -> bool:
         """Whether its error comes near to what rounding inputs and weights does to the outputs."""
-        reference, error = self._checks.problem.reference, _size(stock.solution - stock.reference)
+        error = _size(stock.solution - stock.reference)
         if error <= _EPS / 2 * _size(stock.reference):
             return False
-        with reference.varied(self._inputs.weights, Vary(kind="nudged_wide", size=_ROUNDING)):
-            nudged = _vector(reference.call(self._inputs), stock.names)
-        return len(nudged) == len(stock.reference) and error > _size(nudged - stock.reference) / 10
+        nudged = Vary(kind="nudged_wide", size=_ROUNDING)
+        return (
+            0 < _size(self._varied(nudged, self._inputs, stock.names, stock.reference)) < 10 * error
+        )
 
     def _move(self, placed: Placed, places: tuple[float, float]) -> Move | None:
         return self._between(*(self._outputs(placed(place)) for place in places))
@@ -182,9 +243,24 @@ class _Probe:
     def _outputs(self, inputs: Inputs) -> Outputs:
         self._checks.start_anew()
         expected = self._checks.problem.reference.call(inputs)
-        names = [name for name, y in expected.outputs.items() if y.dtype == torch.float32]
+        names = _float32_names(expected)
         actual = self._checks.solution.call(inputs, expected) if names else expected
         return Outputs(names, _vector(expected, names), _vector(actual, names))
+
+
+def _errs_by(found: Outputs, moved: Tensor) -> bool:
+    """Whether `moved` is in the solution's errors at its full size, and makes up much of them."""
+    if len(moved) != len(found.reference):
+        return False
+    errors, moved = (y.nan_to_num(0, 0, 0) for y in (found.solution - found.reference, moved))
+    if _size(moved) <= _VISIBLE_ULPS * _EPS * _size(found.reference):
+        return False
+    slope = Move(moved, errors).slope()[0]
+    return abs(slope - 1) < 0.25 and _size(errors - moved) < 0.85 * _size(errors)
+
+
+def _float32_names(call: Call) -> list[str]:
+    return [name for name, y in call.outputs.items() if y.dtype == torch.float32]
 
 
 def _vector(call: Call, names: list[str]) -> Tensor:

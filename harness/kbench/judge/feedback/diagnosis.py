@@ -143,6 +143,8 @@ class Diagnosis:
         return Evidence(*sides, lookalikes, self._device, uneven=trial.plan.uneven)
 
     def _explain(self, trial: Trial, output: Output, evidence: Evidence) -> list[Pattern]:
+        if small := patterns.small_change(evidence, trial.inputs.tensors):
+            return [small, *patterns.regions(evidence)]
         if output.name not in trial.expected.outputs:
             return patterns.find(evidence)
         if (kind := trial.actual.leaves[output.name].type) not in _PLAIN_TYPES:

@@ -1,7 +1,7 @@
 """Describe how a wrong output is wrong, so that its author can find the mistake. Pure functions."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -89,16 +89,52 @@ def worst(evidence: Evidence) -> str:
             best = (largest, [i for i in index if isinstance(i, int)] + inner)
     at = tuple(best[1])
     got, want = evidence.actual[at].item(), evidence.expected[at].item()
-    return f"The worst, at {list(at)}, is {got:.6g} where {want:.6g} is expected."
+    digits = 6 if f"{got:.6g}" != f"{want:.6g}" else 9 if evidence.float_type.itemsize < 8 else 17
+    return f"The worst, at {list(at)}, is {got:.{digits}g} where {want:.{digits}g} is expected."
 
 
 def find(evidence: Evidence) -> list[Pattern]:
     """What the places of the errors say, then what their values say."""
+    if small := _small_members(evidence):
+        return [*filter(None, [_unwritten(evidence)]), small]
     finders = [plain_cause, _swapped_axes, _shifted, _zeros, _repeated, _shuffled]
     finders += (_factor_or_offset, rounding, _narrow_type, _level_alone)
     found = (finder(evidence) for finder in finders)
     values = next(filter(None, found), None)
     return [*regions(evidence), *filter(None, [values])]
+
+
+def small_change(e: Evidence, inputs: Sequence[torch.Tensor]) -> Pattern | None:
+    """An error that looks like rounding beside the result, but not beside what the model adds."""
+    if not (change := e.limit.change) or e.l2 > _FEW * change.size:
+        return None
+    before, got, want = (
+        compare.widen(thinned(y)) for y in (inputs[change.position], e.actual, e.expected)
+    )
+    finding = (
+        f"It should be input {change.position} with a small change, {change.size:.2g} of its "
+        f"size, and the error is {e.l2 / change.size:.0%} of that change."
+    )
+    got, want = got - before, want - before
+    factor = (got.vdot(want) / want.vdot(want)).real.item()
+    if (got - factor * want).norm() < (got - want).norm() / 5:
+        finding += f" The solution's change is {factor:.2g} times the reference's."
+    return Pattern(finding, "Check the small term: its sign, its scale and its operands.")
+
+
+def _small_members(e: Evidence) -> Pattern | None:
+    if not (small := e.limit.members) or not (count := int(e.wrong.count_nonzero())):
+        return None
+    if int(small.of(e.wrong).count_nonzero()) < count:
+        return None
+    zeros = " Every wrong element is exactly 0." * _only_zeros(e)
+    places = ", ".join(map(str, small.indices[:4])) + ", ..." * (len(small.indices) > 4)
+    return Pattern(
+        f"It is wrong only where an input is far smaller than elsewhere: at {places} along axis "
+        f"{small.axis}.{zeros}",
+        "Small values count too. Look for a threshold, an eps, an underflow, or a scale that they "
+        "share with the large ones.",
+    )
 
 
 def plain_cause(evidence: Evidence) -> Pattern | None:
@@ -113,8 +149,8 @@ def is_linear(evidence: Evidence) -> bool:
 def _unwritten(e: Evidence) -> Pattern | None:
     if compare.is_exact(e.expected):
         return None
-    # Fresh memory is filled with NaN on a card, and with nearly the largest number on the CPU.
-    huge = torch.finfo(e.expected.dtype).max / 2
+    # Fresh memory reads as NaN, or on the CPU as nearly the largest float32 or float64.
+    huge = max(torch.finfo(e.expected.dtype).max, torch.finfo(torch.float32).max) / 2
     odd = [~(compare.widen(thinned(t)).abs() < huge) for t in (e.actual, e.expected)]
     spoiled = compare.survey(e.actual)[1] - compare.survey(e.expected)[1]
     if spoiled > 0 or (odd[0] & ~odd[1]).any():
@@ -181,9 +217,12 @@ def _shifted(e: Evidence) -> Pattern | None:
     return None
 
 
+def _only_zeros(e: Evidence) -> bool:
+    return not (e.wrong & (e.actual != 0).to(e.wrong.device)).any()
+
+
 def _zeros(e: Evidence) -> Pattern | None:
-    count = int(e.wrong.count_nonzero())
-    if count < 2 or (e.wrong & (e.actual != 0).to(e.wrong.device)).any():
+    if e.wrong.count_nonzero() < 2 or not _only_zeros(e):
         return _zero_tail(e)
     return Pattern(
         "Every wrong element is exactly 0.",

@@ -73,6 +73,8 @@ def formula(
     known += [(n, s.name, got.new_tensor(s.sample)) for n, s in enumerate(steps) if s.sample]
     for number, name, x in known:
         order = x.argsort()
+        if _zeros_lie_among_others(got[order], want[order]):
+            continue
         if number + 1 < len(steps) and all(_is_smooth(y, order) for y in (want, got, got - want)):
             wrong = (got - want).abs() >= (got - want).abs().quantile(0.75).clamp(min=1e-30)
             at = int(order[wrong[order]][int(wrong.sum()) // 2])
@@ -82,6 +84,12 @@ def formula(
                 f"Check the formula of {_listed(steps[number + 1 :])}.",
             )
     return None
+
+
+def _zeros_lie_among_others(got: Tensor, want: Tensor) -> bool:
+    """Then something else than that order decides which elements are lost."""
+    lost = ((got == 0) & (want != 0)).nonzero().flatten()
+    return len(lost) >= len(got) // 16 and bool(got[int(lost[0]) : int(lost[-1])].any())
 
 
 def _is_smooth(values: Tensor, order: Tensor) -> bool:
