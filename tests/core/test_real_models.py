@@ -196,8 +196,14 @@ def test_a_wrong_small_step_is_not_blamed_on_rounding():
 
 
 def test_a_change_that_is_the_references_rounding_sharpens_no_limit():
-    against = problem("return (x + 300) - 300", "torch.randn(64, 99)")
-    assert judge(solution("return (x + 2000) - 2000"), against, stock_only=True).ok
+    against = problem("return (x + y) - y", "torch.randn(999), 300 + torch.randn(999)", **XY)
+    assert judge(solution("return (x + 6 * y) - 6 * y", **XY), against, stock_only=True).ok
+
+
+def test_a_function_that_is_nearly_its_input_keeps_the_usual_limit():
+    against = problem("return x.tanh()", "torch.randn(64, 99) / 300")
+    source = solution("return ((2 * x).exp() - 1) / ((2 * x).exp() + 1)")
+    assert judge(source, against, stock_only=True).ok
 
 
 def test_small_members_that_cancel_fail_no_other_order():

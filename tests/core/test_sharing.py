@@ -77,19 +77,19 @@ def test_a_problem_is_prepared_once_and_each_solution_gets_a_new_process():
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
-@pytest.mark.parametrize(
-    "victim", [a_judge, daemon, lambda: named("reference")], ids=["judge", "daemon", "reference"]
-)
+@pytest.mark.parametrize("victim", [a_judge, daemon, None], ids=["judge", "daemon", "reference"])
 def test_a_killed_process_loses_no_verdict(victim):
+    name = os.urandom(6).hex()  # The last test's reference may still be ending.
     slow = problem(
-        f"{NAMED.format('reference')}\ntime.sleep(0.05)\nreturn x.relu()",
+        f"{NAMED.format(name)}\ntime.sleep(0.05)\nreturn x.relu()",
         prelude=f"import time  # {time.time()}",
     )
     launcher.stop()
     with Executor() as executor, ThreadPoolExecutor(6) as pool:
         futures = [pool.submit(executor.evaluate, request(against=slow, card=0)) for _ in range(6)]
-        assert eventually(lambda: named("reference"), 90)
-        os.kill(victim(), signal.SIGKILL)
+        reference = eventually(lambda: named(name), 90)
+        assert reference
+        os.kill(victim() if victim else reference, signal.SIGKILL)
         assert not all(future.done() for future in futures), "the kill came too late"
         assert [future.result().status for future in futures] == ["correct"] * 6
 

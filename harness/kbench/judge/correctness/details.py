@@ -41,12 +41,18 @@ class Details:
         return replace(limit, l2=l2, change=change, members=members)
 
     def _changes(self, expected: Tensor, inputs: Sequence[Tensor], most: float) -> Iterator[Change]:
+        """It takes a second input of that shape, such as a gradient. A norm or a tanh of one may
+        be near it too, but all of that is computed, and so may be rounded more than once."""
+        alike = {n: x for n, x in enumerate(inputs) if x.shape == expected.shape}
+        if len(alike) < 2 or expected.itemsize < 4:
+            return
         least = _LEAST_ULPS * torch.finfo(expected.dtype).eps
         start = next(compare.pieces(expected.shape, _GLANCE))
-        for position, x in enumerate(inputs) if expected.itemsize >= 4 else ():
-            if (x.shape, x.dtype) != (expected.shape, expected.dtype):
+        for position, x in alike.items():
+            if x.dtype != expected.dtype:
                 continue
-            if (x[start] - expected[start]).norm() > 100 * most * expected[start].norm():
+            glance = expected[start].to(x.device)
+            if (x[start] - glance).norm() > 100 * most * glance.norm():
                 continue
             errors = compare.measure(x, expected, Limit(None, 1), self._device)
             if least < errors.l2 < most and not errors.non_finite:
