@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from kbench.worker import variants
 from kbench.worker.steps import PRODUCTS, Replacement, Step
 
 _WEIGHTED = re.compile(r"linear|conv(_transpose)?\dd")
@@ -36,9 +37,7 @@ _CONFUSED: dict[str, dict[str, Any]] = {
 }
 _ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "cut to TF32": lambda x: (x.view(torch.int32) & -0x2000).view(torch.float32),
-    "rounded to TF32 or float16": lambda x: ((x.view(torch.int32) + 0x1000) & -0x2000).view(
-        x.dtype
-    ),
+    "rounded to TF32 or float16": lambda x: variants.rounded(x, 13),
     "rounded to bfloat16": lambda x: x.bfloat16().float(),
 }
 _BLOCKS = (32, 256, 1024)

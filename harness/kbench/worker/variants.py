@@ -148,12 +148,18 @@ def nudged(
     return converting(model, nudge)
 
 
+def rounded(x: Tensor, bits: int) -> Tensor:
+    """The nearest float32 values whose last `bits` are zero."""
+    step = 1 << bits
+    return (x.view(torch.int32) + step // 2).bitwise_and_(-step).view(x.dtype)
+
+
 class Rounded(TorchFunctionMode):
     """The float32 operands of one product, counted from 1, or of all, lose their last `bits`."""
 
     def __init__(self, bits: int, only: int) -> None:
         super().__init__()
-        self._step, self._only, self._count = 1 << bits, only, 0
+        self._bits, self._only, self._count = bits, only, 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if _PRODUCTS.fullmatch(name := getattr(func, "__name__", "")):
@@ -165,9 +171,8 @@ class Rounded(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
     def _rounded(self, x: Tensor) -> Tensor:
-        if x.dtype != torch.float32 or x.layout != torch.strided:
-            return x
-        return (x.view(torch.int32) + self._step // 2).bitwise_and_(-self._step).view(x.dtype)
+        plain = x.dtype == torch.float32 and x.layout == torch.strided
+        return rounded(x, self._bits) if plain else x
 
 
 class Edges(TorchFunctionMode):

@@ -238,11 +238,9 @@ class Audit:
         output = self._outputs[name]
         if other is None or other.shape != output.shape:
             return False
-        limit = self._comparer.limit(name, output)
-        if limit.l2:
-            plan = Plan("audit", "stock", self._shape)
-            sharp = self._comparer.sharp_limit(name, output, plan, self._inputs)
-            limit = replace(limit, l2=sharp.l2)
+        plan = Plan("audit", "stock", self._shape)
+        limit = self._comparer.sharp_limit(name, output, plan, self._inputs)
+        limit = replace(limit, small_rows=False)
         return compare.measure(other, output, limit, self._problem.card.device).within(limit)
 
 

@@ -22,7 +22,7 @@ class Details:
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._absent: set[tuple[str, ...]] = set()
+        self._absent: set[tuple[str, str, object]] = set()
 
     def sharpened(
         self, limit: Limit, kind: str, name: str, expected: Tensor, inputs: Sequence[Tensor]
@@ -31,10 +31,11 @@ class Details:
         if limit.l2 is None or not expected.numel():
             return limit
         change = members = None
+        key: tuple[str, str, object]
         if (key := ("change", kind, name)) not in self._absent:
             change = next(self._changes(expected, inputs, limit.l2 / compare.LOST), None)
             self._absent.update([key] * (change is None))
-        if limit.small_rows and (key := ("members", kind, name)) not in self._absent:
+        if limit.small_rows and (key := ("members", kind, expected.shape)) not in self._absent:
             members = next(_small_members(expected.shape, inputs), None)
             self._absent.update([key] * (members is None))
         l2 = compare.LOST * change.size if change else limit.l2

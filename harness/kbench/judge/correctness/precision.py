@@ -140,7 +140,7 @@ class _Probe:
         """They give away an inner layer. Each takes a new construction, so there must be cause."""
         inputs, worker = self._inputs, self._checks.solution.worker
         matrices, reserve = _matrices(inputs.weights), _RESERVE * worker.budget_s
-        if not matrices or not (stock := self._outputs(inputs)).names:
+        if not matrices or not (stock := self._unmoved).names:
             return
         if not self._errs_as_rounding_would(stock):
             self._case.result, self._case.note = "passed", ""
@@ -160,7 +160,7 @@ class _Probe:
         least = self._rounded_error() / 10
         if not 0 < least < error:
             return
-        found = self._outputs(self._inputs)
+        found = self._unmoved
         for (bits, kind), number in itertools.product(_LOST_BITS.items(), range(1 + _MAX_PRODUCTS)):
             variant = Vary(kind="rounded", size=bits, number=number)
             moved = self._varied(variant, self._inputs, found.names, found.reference)
@@ -168,6 +168,10 @@ class _Probe:
             if _errs_by(found, moved) and all(again):
                 which = f"its matrix product number {number}" if number else "its matrix products"
                 yield _ERRS_ALIKE.format(kind, which)
+
+    @functools.cached_property
+    def _unmoved(self) -> Outputs:
+        return self._outputs(self._inputs)
 
     def _rounded_error(self) -> float:
         problem = self._checks.problem
