@@ -480,6 +480,13 @@ def test_lower_precision_in_a_product_of_two_computed_values(product, said, tota
     assert not said or (said in words(verdict) and "product number 2" in words(verdict))
 
 
+def test_lower_precision_in_a_buffer_that_no_nudge_reaches():
+    parts = {"init": "self.table = nn.Buffer(torch.rand(99, 512))"}
+    against = problem("return self.table[x].sum(1)", "torch.randint(99, (64,))", **parts)
+    verdict = judge(solution("return self.table.half()[x].float().sum(1)", **parts), against)
+    assert verdict.ok and "weight `table` rounded" in words(verdict)
+
+
 def test_lower_precision_in_one_of_two_inputs():
     total, inputs = (
         "return (x @ {} / 512).sigmoid().sum(1)",

@@ -194,11 +194,11 @@ class _Probe:
         return _errs_by(found, self._varied(variant, inputs, found.names, found.reference))
 
     def _varied(self, variant: Vary, inputs: Inputs, names: list[str], plain: Tensor) -> Tensor:
-        """How the reference's outputs move. Not at all, if they change their sizes."""
+        """How the reference's outputs move. Empty, if they change their sizes."""
         reference = self._checks.problem.reference
         with reference.varied(inputs.weights, variant):
             varied = _vector(reference.call(inputs), names)
-        return varied - plain if len(varied) == len(plain) else torch.zeros_like(plain)
+        return varied - plain if len(varied) == len(plain) else plain[:0]
 
     def _rounds(self, placed: Placed, within: Move | None) -> bool:
         """A solution that has no use for the operand stands still too, but at any distance."""
@@ -224,9 +224,8 @@ class _Probe:
         if error <= _EPS / 2 * _size(stock.reference):
             return False
         nudged = Vary(kind="nudged_wide", size=_ROUNDING)
-        return (
-            0 < _size(self._varied(nudged, self._inputs, stock.names, stock.reference)) < 10 * error
-        )
+        moved = self._varied(nudged, self._inputs, stock.names, stock.reference)
+        return len(moved) == len(stock.reference) and error > _size(moved) / 10
 
     def _move(self, placed: Placed, places: tuple[float, float]) -> Move | None:
         return self._between(*(self._outputs(placed(place)) for place in places))
