@@ -75,6 +75,12 @@ def test_the_light_binding_converts_as_pybind11_does(loaders):
     ]
 
 
+def test_a_class_with_virtual_functions_links_on_the_light_route(loaders):
+    source = "int f() { return c10::impl::NoOpDeviceGuardImpl<c10::kCPU>().deviceCount(); }"
+    assert loaders.load_inline("virtuals", source, functions="f").f() == 1
+    assert loaders.results[0].reason == "main.cpp: light headers"
+
+
 def test_one_name_can_serve_two_extensions(loaders):
     source = "int f() {{ return {}; }}"
     first, second = (loaders.load_inline("m", source.format(n), functions="f") for n in (1, 2))

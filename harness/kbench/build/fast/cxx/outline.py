@@ -16,6 +16,8 @@ from kbench.build.fast.cxx.tokens import Edit, Token, apply, tokenize
 _LINE_MARKER = re.compile(r'^# \d+ "(.*)".*\n', re.MULTILINE)
 # With one of these before its name, a function's body is needed where it is called.
 _NEEDS_BODY = frozenset({"constexpr", "consteval", "auto", "decltype", "friend", "extern"})
+# Declared without its body, a virtual function promises that another file holds its class's table.
+_VIRTUAL = frozenset({"virtual", "override", "final"})
 _ALWAYS_INLINE = ("__always_inline__", "always_inline")
 
 
@@ -37,6 +39,8 @@ def outline(text: str, folders: tuple[str, ...]) -> Outlined:
         words = {token.text for token in head}
         private = "static" in words and not member
         if words & _NEEDS_BODY or private or not (member or "inline" in words):
+            continue
+        if _VIRTUAL.intersection(reader.words[function.first : function.definition]):
             continue
         end = tokens[function.last].end
         if _is_qualified(reader, function.name):
