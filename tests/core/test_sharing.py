@@ -76,6 +76,42 @@ def test_a_problem_is_prepared_once_and_each_solution_gets_a_new_process():
     assert judge(source, against, card=0).ok
 
 
+def large(name):
+    """Its buffers are given back when no evaluation needs them."""
+    return problem(f"{NAMED.format(name)}\nreturn x[:64].relu()", "torch.ones(48 << 20)")
+
+
+def shared_megabytes(pid):
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.partition("RssShmem:")[2].split()[0]) / 1000
+
+
+def test_a_large_problem_stays_prepared_after_its_client_has_left():
+    workers = set()
+    for _ in range(2):
+        assert judge(solution("return x[:64].relu()"), large("large"), stock_only=True, card=0).ok
+        workers.add(named("large"))
+        assert eventually(lambda: shared_megabytes(named("large")) < 50)
+    assert len(workers) == 1
+
+
+def test_a_large_problem_is_given_back_after_a_solution_that_does_not_load():
+    assert judge(solution(prelude="1 / 0"), large("unused"), card=0).status == "runtime_error"
+    assert eventually(lambda: shared_megabytes(named("unused")) < 50)
+
+
+def test_a_large_problem_is_given_back_after_a_cancelled_evaluation():
+    hang, cancel = solution(f"{NAMED.format('hanging')}\nwhile True: pass"), threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(evaluate, request(hang, large("cancelled"), card=0), cancel=cancel)
+        try:
+            assert eventually(lambda: named("hanging"), 90)
+            assert shared_megabytes(named("cancelled")) > 150
+        finally:
+            cancel.set()
+    assert eventually(lambda: not named("cancelled"))
+
+
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
 @pytest.mark.parametrize("victim", [a_judge, daemon, None], ids=["judge", "daemon", "reference"])
 def test_a_killed_process_loses_no_verdict(victim):

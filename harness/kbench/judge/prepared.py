@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from kbench.errors import HarnessError, ProblemError
+from kbench.errors import Cancelled, HarnessError, ProblemError
 from kbench.judge.sharing.card import SharedCard
-from kbench.judge.sharing.turns import Gate
+from kbench.judge.sharing.turns import Evicted, Gate
 from kbench.judge.workers.calls import Call, Inputs
 from kbench.judge.workers.loading import Loading
 from kbench.judge.workers.reference import Changes, Reference
@@ -197,7 +197,7 @@ class PreparedProblem:
 
     def tidy(self, *, always: bool) -> None:
         if self.footprint > _LARGE_BYTES and (always or self.users == 1):
-            with contextlib.suppress(Exception):  # Then the worker is broken, and is replaced.
+            with contextlib.suppress(Cancelled, Evicted):  # While it waits for another user.
                 self.reference.release()
             self.card.device.empty_cache()
 
@@ -293,14 +293,25 @@ class PreparedProblems:
         try:
             yield problem
         finally:
-            with self._mutex:
-                problem.users -= 1
+            self._leave(problem)
             self._trim(int(_KEPT_SHARE * self._card.total_bytes))
 
     def clear(self) -> None:
         """Close all that are unused, and give their memory back."""
         if self._trim(0):
             self._card.device.empty_cache()
+
+    def _leave(self, problem: PreparedProblem) -> None:
+        """The last user may have failed before it was admitted, with the buffers kept for it."""
+        with self._mutex:
+            if problem.users > 1:
+                problem.users -= 1
+                return
+        try:
+            problem.tidy(always=False)
+        finally:
+            with self._mutex:
+                problem.users -= 1
 
     def _trim(self, kept_bytes: int) -> bool:
         """Close unused problems, the oldest first. True if there was one to close."""

@@ -86,6 +86,7 @@ class Judge:
                 return
             with evaluate.evaluate(job) as verdict:
                 self._card.unanswered.remove(job)
+                self._card.turns.seat.is_cancelled = lambda: False  # Its client leaves at once.
                 report = base64.b64encode(verdict.ncu_report).decode()
                 _tell(client, session.Judged(verdict=verdict, ncu_report=report))
                 if self._lasting:

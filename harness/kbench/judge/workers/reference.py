@@ -30,6 +30,7 @@ class Reference:
         self._gate = Gate(card.turns)
         self._model: RemoteModel | None = None
         self._weights: dict[str, Weights] = {}
+        self._used = False  # Since it was last released.
         self.keeps_state = False
 
     @contextlib.contextmanager
@@ -42,6 +43,7 @@ class Reference:
                 self._model = RemoteModel(self._start(), self._card, low_memory=self._low_memory)
             self._model.keeps_state = self.keeps_state
             self._model.worker.budget_s = PROBLEM_LIMIT_S
+            self._used = True
             yield self._model
 
     @property
@@ -121,9 +123,15 @@ class Reference:
         return checked.complaint
 
     def release(self) -> None:
+        """Free all but the model. A broken worker would keep its memory, so it is closed."""
         with self._gate.hold():
-            if self._model and not self._model.worker.broken:
-                self._model.release()
+            if self._model and self._used:
+                with contextlib.suppress(Exception):
+                    if not self._model.worker.broken:
+                        self._model.release()
+                if self._model.worker.broken:
+                    self.close()
+            self._used = False
 
     def close(self) -> None:
         if model := self._model:
