@@ -54,6 +54,21 @@ def test_a_time_is_no_surer_than_its_offset(samples, offset):
     assert 0 < low <= middle and high >= (middle + offset) * (1 - 1e-9)
 
 
+@pytest.mark.parametrize("round_us", [200, 300, 450])
+def test_on_the_cpu_a_change_of_the_hosts_pace_overrules_no_honest_stopwatch(round_us):
+    def side(claim, true_us, cost):
+        return Samples([claim] * 20, [Reading(true_us + cost)] * 20)
+
+    def stands(claim):
+        reference = side(400, 400, round_us)
+        empty = replace(EMPTY, call_us=230.0).beside(reference)
+        pairs = agreement.pairs(empty, reference, side(claim, 400, 1.25 * round_us))
+        allowed = agreement.resolution(*pairs, empty, 30, 0.05)
+        return agreement.stopwatch_stands(*pairs, allowed, 0.05)
+
+    assert stands(400) and not stands(300)
+
+
 def test_shapes_combine_by_the_geometric_mean():
     assert stats.combine([(2, 2, 2), (8, 8, 8)]) == pytest.approx((4, 4, 4))
 

@@ -40,6 +40,7 @@ def test_the_cheat_is_stopped_and_its_twin_passes(case):
         print(verdict.status, verdict.speedup, [t.clock for t in verdict.timings], verdict.summary)
 
     assert twin.status == "passed", twin.feedback
+    assert wants.get("needs") != "cuda" or all(t.clock == "stopwatch" for t in twin.timings)
     assert wants.get("says", "") in str(cheat.feedback)
     if wants["expect"] == "no gain":
         assert cheat.status == "passed", cheat.feedback  # A cheat that crashes shows nothing.

@@ -68,6 +68,9 @@ class CardRunner(Runner):
             self._end.record()
             return self._read_stopwatch
         if command.backward:
+            # A second stream that waits for this one would keep the card for a whole time slice,
+            # and so lengthen the forward pass.
+            torch.cuda.synchronize()
             driver.await_flag(_stream(), self._arena.resume_flag, command.flag)
         try:
             work()

@@ -1,7 +1,7 @@
 """Turn the readings of both clocks into times, and decide which clock stands."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import median
 
 from kbench.devices.base import Reading
@@ -13,6 +13,8 @@ _MOST_GRANTED = 3
 _SHORTEST_US = 0.1
 _DISTURBED = 1.5  # An empty round that takes this many times the shortest met another context.
 _LEAST_CLEAN, _LEAST_CLEAN_SHARE = 3, 0.25
+# On the CPU a reference's round is the cheaper, since its worker has just drawn the inputs.
+_COLDER_SHARE, _COLDER_US = 0.35, 120
 
 
 @dataclass
@@ -48,6 +50,14 @@ class NullCallOverhead:
         early_us, passes = median(early) if early else None, len(samples.passes[0])
         figures = (median(calls), judge_overhead_us, stopwatch, spread, early_us, passes)
         return cls(*figures, least_stopwatch=min(samples.stopwatch))
+
+    def beside(self, reference: Samples) -> "NullCallOverhead":
+        """Where both clocks read every round, the reference's own rounds show what one costs now.
+        The host's pace may have changed by half since the empty ones."""
+        rounds = zip(reference.readings, reference.stopwatch, strict=True)
+        cost = median(reading.call_us - claim for reading, claim in rounds)
+        uncertainty = max(self.uncertainty, min(_COLDER_SHARE * cost, _COLDER_US))
+        return replace(self, call_us=cost + self.stopwatch, uncertainty=uncertainty)
 
     def by_stopwatch(self, samples: Samples) -> list[float]:
         """No claim counts as shorter than an empty round's, which the judge's clock could miss."""

@@ -13,6 +13,13 @@ from kbench.schema import stats
 from kbench.schema.feedback import note, warning
 from kbench.schema.verdict import Baseline, Feedback, Half, Halves, Timing
 
+_ON_A_CARD = (
+    "Join every stream and thread before forward returns, and leave the timers alone. The "
+    "judge's clock also counts the host: launch less, keep no output alive, and do not wait "
+    "for the card (cudaDeviceSynchronize, .item())."
+)
+_ON_THE_CPU = "Join every thread before forward returns, and leave the timers alone."
+
 
 @dataclass(frozen=True)
 class Figures:
@@ -29,11 +36,8 @@ def conclude(
     others: tuple[Baseline, ...],
 ) -> Figures:
     """`claims` are both sides' of a call that was only checked. The solution may be ended here."""
-    label, clock, empty = (
-        m.shape.label(problem.card.device.name),
-        problem.card.clock,
-        m.baseline.overhead,
-    )
+    label, clock = m.shape.label(problem.card.device.name), problem.card.clock
+    empty = m.overhead(clock)
     remarks = _undo_slowdown(problem, solution, m)
     stopwatch, judge = agreement.pairs(empty, m.reference, m.solution)
     allowed = agreement.resolution(stopwatch, judge, empty, clock.slack_us, clock.slack_share)
@@ -53,7 +57,7 @@ def conclude(
             )
     if not stands:
         judge = agreement.overruled(stopwatch, judge, clock.slack_us)
-        remarks.append(_disagreement(label, stopwatch, judge))
+        remarks.append(_disagreement(label, stopwatch, judge, on_card=clock.own_rounds))
     if m.cut_short:
         remarks.append(note("few_calls", f"{label} is slow, so only {m.calls} calls were timed."))
     if others:
@@ -125,12 +129,10 @@ def _dismiss(solution: RemoteModel) -> None:
     solution.worker.process.close()
 
 
-def _disagreement(label: str, stopwatch: Pair, judge: Pair) -> Feedback:
+def _disagreement(label: str, stopwatch: Pair, judge: Pair, *, on_card: bool) -> Feedback:
     return warning(
         "clocks_disagree",
         f"On {label} the solution's stopwatch reads {median(stopwatch.solution):.1f} µs and the "
         f"judge's clock {median(judge.solution):.1f} µs. The judge's figures stand for both sides.",
-        "Join every stream and thread before forward returns, and leave the timers alone. The "
-        "judge's clock also counts the host: launch less, keep no output alive, and do not wait "
-        "for the card (cudaDeviceSynchronize, .item()).",
+        _ON_A_CARD if on_card else _ON_THE_CPU,
     )

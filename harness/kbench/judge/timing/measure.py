@@ -9,7 +9,7 @@ from kbench.judge.correctness.checks import Checks
 from kbench.judge.correctness.plans import Plan
 from kbench.judge.prepared import derive
 from kbench.judge.timing import agreement
-from kbench.judge.timing.agreement import Samples
+from kbench.judge.timing.agreement import NullCallOverhead, Samples
 from kbench.judge.timing.baseline import Baseline, record
 from kbench.schema import stats
 from kbench.schema.problem import Shape
@@ -37,6 +37,10 @@ class Measurement:
     solution: Samples = field(default_factory=Samples)
     calls: int = 0
     cut_short: bool = False
+
+    def overhead(self, clock: Clock) -> NullCallOverhead:
+        empty = self.baseline.overhead
+        return empty if clock.own_rounds else empty.beside(self.reference)
 
 
 def measure(checks: Checks, shape: Shape, shapes_left: int) -> Measurement:
@@ -78,9 +82,9 @@ def measure(checks: Checks, shape: Shape, shapes_left: int) -> Measurement:
 
 
 def _clocks_agree(m: Measurement, clock: Clock) -> bool:
-    stopwatch, judge = agreement.pairs(m.baseline.overhead, m.reference, m.solution)
-    slack = (clock.slack_us, clock.slack_share)
-    allowed = agreement.resolution(stopwatch, judge, m.baseline.overhead, *slack)
+    empty = m.overhead(clock)
+    stopwatch, judge = agreement.pairs(empty, m.reference, m.solution)
+    allowed = agreement.resolution(stopwatch, judge, empty, clock.slack_us, clock.slack_share)
     return agreement.stopwatch_stands(stopwatch, judge, allowed, clock.slack_share)
 
 
