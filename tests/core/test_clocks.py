@@ -19,6 +19,7 @@ from kbench.schema import stats
 
 times = st.lists(st.floats(0.1, 1e7), min_size=1, max_size=60)
 EMPTY = NullCallOverhead(call_us=290.0, judge_overhead_us=400.0, stopwatch=3.0, uncertainty=0.5)
+CARD_CLOCK = SimpleNamespace(offset_us=0.25, budget_s=0.4, close_budget_s=0.7, own_rounds=True)
 
 
 @given(times, times, st.floats(0.01, 100))
@@ -245,7 +246,10 @@ def test_rounds_that_met_another_context_are_left_out():
 @pytest.mark.parametrize(
     ("solution", "calls", "spent", "enough"),
     [
-        ([1000, 1500], 8, 0.01, True),  # Clearly slower.
+        ([1000, 1050], 8, 0.01, True),  # Clearly slower.
+        ([1000, 1500], 8, 0.01, False),  # But by how much?
+        ([1000, 1400], 20, 0.5, True),
+        ([1000, 1500], 8, 2.1, True),
         ([50, 50.1], 8, 0.01, False),
         ([50, 50.1], 8, 0.2, True),
         ([50, 55], 8, 0.2, False),
@@ -257,10 +261,18 @@ def test_rounds_that_met_another_context_are_left_out():
     ],
 )
 def test_when_measuring_stops(solution, calls, spent, enough):
-    clock = SimpleNamespace(offset_us=0.25, budget_s=0.4, close_budget_s=0.7)
     sides = Samples([100, 100.1] * 5), Samples(solution * 5)
     measured = measure.Measurement(None, SimpleNamespace(overhead=EMPTY), *sides, calls)
-    assert measure._enough(measured, clock, spent) == enough
+    assert measure._enough(measured, CARD_CLOCK, spent) == enough
+
+
+def test_a_solution_that_the_driver_held_up_is_not_taken_for_a_slow_one():
+    reference = Samples([2685, 2692])
+    solution = Samples([66447, 70933], [Reading(7995, 400), Reading(39941, 400)])
+    measured = measure.Measurement(None, SimpleNamespace(overhead=EMPTY), reference, solution, 4)
+    assert not measure._enough(measured, CARD_CLOCK, 0.3) and not measured.cut_short
+    solution.readings = [Reading(66900, 400), Reading(69000, 400)]
+    assert measure._enough(measured, CARD_CLOCK, 0.3) and measured.cut_short
 
 
 @pytest.mark.parametrize("whole", [True, False])

@@ -3,6 +3,7 @@
 import random
 import time
 from dataclasses import dataclass, field
+from statistics import median
 
 from kbench.devices.base import Clock
 from kbench.judge.correctness.checks import Checks
@@ -23,6 +24,7 @@ _FAIR = 0.015
 _VAGUE, _VAGUE_S = 1.5, 2.0  # An interval whose ends differ by this factor gets this long.
 _FEW_SHAPES = 4  # More share the time that these would get: their errors average out.
 CLEARLY_SLOWER = 0.5  # Below this speedup there is no gain to forge, and no need for precision.
+_UNSTEADY = 1.1  # A median that is this many times the quickest call.
 LONG_US = 20_000  # A call of this length needs no warming up.
 _SLOW_S = 30  # For one shape, whatever the number.
 _JUDGE_EVERY = 7  # After the least number of calls, of which the judge's clock times half.
@@ -76,7 +78,8 @@ def measure(checks: Checks, shape: Shape, shapes_left: int) -> Measurement:
             enough = _enough(m, clock, spent * max(len(problem.problem.timed) / _FEW_SHAPES, 1))
             # A few disturbed rounds must not overrule a stopwatch, so the judge's clock gets more.
             agree = _clocks_agree(m, clock) if enough or not agree else agree
-            if too_slow or (enough and (agree or spent > clock.close_budget_s)):
+            patience = clock.close_budget_s if m.calls >= LEAST_CALLS else _VAGUE_S
+            if too_slow or (enough and (agree or spent > patience)):
                 m.cut_short |= too_slow and m.calls < LEAST_CALLS
                 return m
 
@@ -88,11 +91,21 @@ def _clocks_agree(m: Measurement, clock: Clock) -> bool:
     return agreement.stopwatch_stands(stopwatch, judge, allowed, clock.slack_share)
 
 
+def _seems_disturbed(m: Measurement, clock: Clock) -> bool:
+    """Contexts that start or end meanwhile hold up a solution that calls the driver, as
+    cudaMalloc and cublasCreate do, for many times its own time."""
+    empty = m.baseline.overhead
+    times = empty.by_stopwatch(m.solution)
+    return clock.own_rounds and median(times) > _UNSTEADY * min(times + empty.by_judge(m.solution))
+
+
 def _enough(m: Measurement, clock: Clock, spent: float) -> bool:
     reference, solution = (m.baseline.overhead.by_stopwatch(s) for s in (m.reference, m.solution))
     value, low, high = stats.speedup(reference, solution, clock.offset_us)
-    if high < CLEARLY_SLOWER and (spent > _QUICK_S or m.calls >= _STEADY_CALLS):
-        m.cut_short = m.calls < LEAST_CALLS
+    slower = high < CLEARLY_SLOWER and (spent > _QUICK_S or m.calls >= _STEADY_CALLS)
+    slower = slower and (spent > _VAGUE_S or not _seems_disturbed(m, clock))
+    m.cut_short = slower and m.calls < LEAST_CALLS
+    if slower:
         return True
     if m.calls < LEAST_CALLS:
         long_enough = m.calls >= _STEADY_CALLS and spent > _QUICK_S
