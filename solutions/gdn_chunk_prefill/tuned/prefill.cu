@@ -24,8 +24,7 @@ delta_rule(const __grid_constant__ Arguments args) {
         const int solver_warps = solves<SCANNERS>(job, threadIdx.x) ? 4 : 0;
         barrier_init(control.loaded, 2);                        // the keys and the gates
         barrier_init(control.solved, solver_warps + SCANNERS);  // and each tile of v
-        barrier_init(control.scanned, solver_warps + 4 * SCANNERS);
-        barrier_init(control.scanned_there, 4);
+        barrier_init(control.scanned, 8);                       // both scanners' warps
         fence_async();
     }
     if (P::BLOCKS > 1) sync_cluster();

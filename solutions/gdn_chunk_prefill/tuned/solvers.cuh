@@ -114,6 +114,5 @@ INLINE void solve_sequence(Shared<SCANNERS>& shared, Job job, int solver) {
             if (w < 2 && lane() == 0) send(tile, control.solved, 1 - job.first_half);
         }
         hand_over(control.solved);
-        hand_over(control.scanned);  // racecheck sees no order that goes through a third warp
     }
 }
