@@ -34,7 +34,8 @@ struct Stage {
 
 struct Control {
     float from_start[CHUNK], to_end[CHUNK];  // e^G and e^(G_last − G)
-    uint64_t loaded, solved, scanned;        // barriers
+    uint64_t loaded, solved, scanned;        // barriers, which each thread signals for itself
+    uint64_t scanned_there;                  // the other block is done with what this one sent
 };
 
 template <int SCANNERS>
@@ -96,11 +97,3 @@ INLINE uint64_t columns(const Tile* tiles, int i) {
     return describe(tiles, i / 4 * sizeof(Tile) + i % 4 * 32);
 }
 INLINE uint64_t rows(const Tile* tiles, int i) { return describe(tiles, i * 16 * 128); }
-
-// Ends a warp's part in a stage, for so many blocks of the cluster.
-template <int BLOCKS = 1>
-INLINE void hand_over(uint64_t& barrier) {
-    __syncwarp();
-    if (BLOCKS == 1 && lane() == 0) arrive(barrier);
-    if (BLOCKS > 1 && lane() < BLOCKS) arrive(barrier, lane());
-}

@@ -47,6 +47,8 @@ INLINE void move_gates(Shared<SCANNERS>& shared, const Arguments& args, Job job)
         SolverScratch& scratch = shared.stages[c % STAGES].scratch;
         Control& control = shared.controls[c % STAGES];
         if (c >= STAGES) await(control.scanned, c / STAGES - 1);
+        if (c >= STAGES && Plan<SCANNERS>::BLOCKS > 1 && solves<SCANNERS>(job, c))
+            await(control.scanned_there, c / STAGES - 1);  // the solver will send into that stage
         for (int i = 0; i < 2; ++i) {
             if (solves<SCANNERS>(job, c)) {
                 scratch.log_decay[2 * lane() + i] = log_decay[i];
@@ -55,7 +57,7 @@ INLINE void move_gates(Shared<SCANNERS>& shared, const Arguments& args, Job job)
             control.from_start[2 * lane() + i] = power_of_2(log_decay[i]);
             control.to_end[2 * lane() + i] = power_of_2(log_total - log_decay[i]);
         }
-        hand_over(control.loaded);
+        arrive(control.loaded);
     }
 }
 

@@ -21,10 +21,11 @@ delta_rule(const __grid_constant__ Arguments args) {
     job.chunks = (job.end - job.begin + CHUNK - 1) / CHUNK;
     if (threadIdx.x < P::STAGES) {
         Control& control = shared.controls[threadIdx.x];
-        const int solver_warps = solves<SCANNERS>(job, threadIdx.x) ? 4 : 0;
-        barrier_init(control.loaded, 2);                        // the keys and the gates
-        barrier_init(control.solved, solver_warps + SCANNERS);  // and each tile of v
-        barrier_init(control.scanned, 8);                       // both scanners' warps
+        const int solvers = solves<SCANNERS>(job, threadIdx.x) ? 128 : 0;
+        barrier_init(control.loaded, 1 + 32);              // the keys and the gates
+        barrier_init(control.solved, solvers + SCANNERS);  // and each tile of v
+        barrier_init(control.scanned, 128 * SCANNERS);
+        barrier_init(control.scanned_there, 4);
         fence_async();
     }
     if (P::BLOCKS > 1) sync_cluster();

@@ -96,10 +96,13 @@ INLINE void scan_sequence(Shared<SCANNERS>& shared, const Arguments& args, Job j
     for (unsigned c = 0; c < job.chunks; ++c) {
         auto& stage = shared.stages[c % STAGES];
         Control& control = shared.controls[c % STAGES];
-        if (!solves<SCANNERS>(job, c)) await(control.loaded, c / STAGES);
+        await(control.loaded, c / STAGES);
         await(control.solved, c / STAGES);
         scan(state, stage, control, stage.v[scanner], w);
-        hand_over<Plan<SCANNERS>::BLOCKS>(control.scanned);
+        arrive(control.scanned);
+        __syncwarp();
+        if (!solves<SCANNERS>(job, c) && lane() == 0)
+            arrive(control.scanned_there, 1 - job.first_half);
     }
     for (int e = 0; e < 64; e += 2)
         *(float2*)&args.final_state[first + row_of(e) * DIM + column_of(e)] =

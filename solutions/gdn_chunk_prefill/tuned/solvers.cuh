@@ -113,6 +113,6 @@ INLINE void solve_sequence(Shared<SCANNERS>& shared, Job job, int solver) {
             const Tile& tile = w ? stage.t : stage.p;
             if (w < 2 && lane() == 0) send(tile, control.solved, 1 - job.first_half);
         }
-        hand_over(control.solved);
+        arrive(control.solved);
     }
 }
