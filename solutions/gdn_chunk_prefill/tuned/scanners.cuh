@@ -8,13 +8,16 @@
 
 #include "layout.cuh"
 
-// One chunk. Rows are value channels, and the columns of `e` and `o` are tokens.
+// One chunk. Rows are value channels, and the columns of `e` and `o` are tokens. The first products
+// need only q and k, so they start while the solver is still at work.
 template <int SCANNERS>
-INLINE void scan(float (&state)[64], Stage<SCANNERS>& stage, Control& control, Tile& v, int w) {
+INLINE void scan(float (&state)[64], Stage<SCANNERS>& stage, Control& control, Tile& v, int w,
+                 int round) {
     float e[32], o[32];
     Block s[8], values[4], left[4], decayed[4];
     float4 from_start[4], to_end[4];
     const auto load_inputs = [&] {
+        await(control.solved, round);
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
             values[j] = load_flipped(transposed_block_at(v, w, j));
@@ -24,11 +27,13 @@ INLINE void scan(float (&state)[64], Stage<SCANNERS>& stage, Control& control, T
 
     // Only a lone scanner has the registers to go on while `s` is in use.
     constexpr bool LONE = SCANNERS == 1;
-    if (LONE) load_inputs();
+    await(control.loaded, round);
     for (int i = 0; i < 8; ++i) s[i] = to_bfloat16(state + 8 * i);
     wgmma_begin();
     for (int i = 0; i < 8; ++i) wgmma(e, s[i], columns(stage.k, i), i > 0);
     wgmma_commit();
+    if (LONE) load_inputs();
+    wgmma_begin();
     for (int i = 0; i < 8; ++i) wgmma(o, s[i], columns(stage.q, i), i > 0);
     wgmma_commit();
     const float total_decay = control.from_start[CHUNK - 1];
@@ -96,13 +101,13 @@ INLINE void scan_sequence(Shared<SCANNERS>& shared, const Arguments& args, Job j
     for (unsigned c = 0; c < job.chunks; ++c) {
         auto& stage = shared.stages[c % STAGES];
         Control& control = shared.controls[c % STAGES];
-        await(control.loaded, c / STAGES);
-        await(control.solved, c / STAGES);
-        scan(state, stage, control, stage.v[scanner], w);
+        scan(state, stage, control, stage.v[scanner], w, c / STAGES);
         arrive(control.scanned);
-        __syncwarp();
-        if (!solves<SCANNERS>(job, c) && lane() == 0)
-            arrive(control.scanned_there, 1 - job.first_half);
+        if constexpr (Plan<SCANNERS>::BLOCKS > 1) {
+            __syncwarp();
+            if (!solves<SCANNERS>(job, c) && lane() == 0)
+                arrive(control.scanned_there, 1 - job.first_half);
+        }
     }
     for (int e = 0; e < 64; e += 2)
         *(float2*)&args.final_state[first + row_of(e) * DIM + column_of(e)] =
