@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 from batch import support
+from judging import DEVICES
 from kbench.storage import paths, store
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs Ray")
@@ -19,7 +20,7 @@ SOLUTIONS = 12
 
 
 @contextlib.contextmanager
-def two_nodes(monkeypatch):
+def two_nodes(monkeypatch, gpus):
     """The head's address, and a function that kills the second node."""
     with contextlib.ExitStack() as stack:
         # Not under tmp_path: Ray's sockets need a short path.
@@ -38,20 +39,23 @@ def two_nodes(monkeypatch):
         monkeypatch.setenv("RAY_health_check_period_ms", "500")
 
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        script = Path(__file__).with_name("two_nodes.py")
-        cluster = stack.enter_context(subprocess.Popen([sys.executable, script], **pipes))
+        command = [sys.executable, Path(__file__).with_name("two_nodes.py"), str(gpus)]
+        cluster = stack.enter_context(subprocess.Popen(command, **pipes))
         address = cluster.stdout.readline().strip()
         assert address.startswith("127.0.0.1:")
         yield address, lambda: print(file=cluster.stdin, flush=True)
 
 
-def test_a_batch_that_loses_a_node_ends_with_one_verdict_each(checkout, tmp_path, monkeypatch):
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_batch_that_loses_a_node_ends_with_one_verdict_each(
+    checkout, tmp_path, monkeypatch, device
+):
     run = tmp_path / "run"
     for number in range(SOLUTIONS):
         support.sample(run, 1, number, support.solution("-x" if number % 2 else "x.relu()"))
     support.sample(run, 2, 0, f"import tilelang\n{support.solution()}")
-    with two_nodes(monkeypatch) as (address, kill_second):
-        command = support.command("eval", run, "--ray", address, "--check-only", "--json")
+    with two_nodes(monkeypatch, gpus=int(device == "cuda")) as (address, kill_second):
+        command = support.command("eval", run, "--ray", address, "--check-only", "-j", 2, "--json")
         with subprocess.Popen(command, stdout=subprocess.PIPE) as batch:
             try:
                 support.wait_for(lambda: len(store.find(run)) >= 4 or batch.poll() is not None)
@@ -62,6 +66,7 @@ def test_a_batch_that_loses_a_node_ends_with_one_verdict_each(checkout, tmp_path
     (unjudged,) = tally["not_judged"]
     assert (batch.returncode, "Back ends here" in unjudged["fault"]) == (2, True)
     assert tally["retries"] >= 1  # So the lost node did have work.
+    assert {verdict.machine.device for verdict in support.verdicts(run)} == {device}
     found = sorted((v.solution.name, v.status) for v in support.verdicts(run))
     assert found == sorted(
         (f"level_1_problem_1_sample_{n}_kernel", "incorrect" if n % 2 else "correct")
