@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from judging import judge, problem
+from kbench.build.machine import machine
 
 PACKAGES = {
     "cute_dsl": "cutlass",
@@ -44,3 +45,10 @@ def test_cutlass_compiles_without_a_card():
     verdict = judged("cutlass_gemm", device="auto", mode="compile")
     assert verdict.status == "compiled", verdict.feedback
     assert [kernel.name for kernel in verdict.compiled] == ["Kernel"]  # cutlass::Kernel<Gemm>
+
+
+def test_cutlass_is_found_in_a_folder_of_packages_other_than_torchs(tmp_path, monkeypatch):
+    (headers := tmp_path / "cutlass_library/source/include").mkdir(parents=True)
+    (tmp_path / "nvidia_cutlass-4.2.dist-info").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    assert headers in machine().include_folders(cuda=True)

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from kbench import quotas
 from kbench.errors import MachineError, MissingBackEnd
+from kbench.sandbox.policy import package_folders
 
 _CPU_WHEEL = Path(__file__).resolve().parent / "cpu_wheel"
 TORCH_LIBRARIES = ("c10", "torch_cpu", "torch", "torch_python")
@@ -160,8 +161,10 @@ class Machine:
         return frozenset(os.listdir(self.torch / "include/ATen/ops"))
 
     def _cutlass_folders(self) -> list[Path]:
-        source = self.torch.parent / "cutlass_library/source"
-        return [source / "include", source / "tools/util/include"] if source.is_dir() else []
+        """The wheel need not lie beside torch: it may be in the user's site or on PYTHONPATH."""
+        sources = (Path(folder, "cutlass_library/source") for folder in package_folders())
+        source = next(filter(Path.is_dir, sources), None)
+        return [source / "include", source / "tools/util/include"] if source else []
 
     def _wheel_folders(self, kind: str) -> list[Path]:
         return sorted(self.torch.parent.glob(f"nvidia/*/{kind}"))
