@@ -174,6 +174,16 @@ def test_the_judge_decides_alike_on_a_card(reference, honest, wrong, inputs):
     assert (right.status, other.status) == ("correct", "incorrect"), right.feedback
 
 
+def test_rounding_is_excused_in_every_one_of_many_thousand_rows_that_cancel():
+    """As in linear attention that forgets at once, with its normalised keys kept in bfloat16."""
+    form = "(({}[..., :16] * {}[..., :16]).sum(-1, True) * y[..., 16:]).bfloat16()"
+    exact = [f"nn.functional.normalize({x}.float(), dim=-1)" for x in "xy"]
+    rounded = [f"{x}.bfloat16().float()" for x in exact]
+    inputs = "torch.randn(1 << 19, 16).bfloat16(), torch.randn(1 << 19, 24).bfloat16()"
+    _, stock = next(decisions(form.format(*exact), form.format(*rounded), inputs))
+    assert not stock.wrong
+
+
 LOST_UPDATE = "x.index_put((y,), x[y] + 1)"
 LENGTHS = "torch.randn(2, 9), torch.randint(99999, (2, 1))"
 

@@ -243,7 +243,20 @@ class _Hearing:
             return
         masks = {o.name: torch.zeros_like(o.expected, dtype=torch.bool) for o in wrong}
         size = self._nudge_size(wrong)
-        for nudge in _nudges(size, kinks=bool(self.rule.gradients)):
+
+        def mostly_reached(output: Output) -> bool:
+            sides = (output.actual, output.expected, output.limit, self.rule.device)
+            left = compare.measure(*sides, excused=masks[output.name]).wrong
+            return 0 < left <= output.errors.wrong / 2
+
+        def nudges() -> Iterator[Vary]:
+            """A random move misses an unstable element about one time in four. So among many
+            thousands, a few are left by chance, and get further moves."""
+            yield from _nudges(size, kinks=bool(self.rule.gradients))
+            if all(map(mostly_reached, self.decision.wrong)):
+                yield from (Vary(kind="nudged", size=size, number=_RUNS + n) for n in range(_RUNS))
+
+        for nudge in nudges():
             moved = self.rerun(nudge)
             if nudge.kind == "nudged_whole" and self._jumps(moved, size):
                 continue
