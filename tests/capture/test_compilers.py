@@ -115,6 +115,28 @@ def test_a_copy_keeps_the_solution_and_has_its_own_weights(packed, twin_of, run_
     torch.testing.assert_close(net(x), expected)
 
 
+def test_a_program_that_was_exported_without_gradients_still_gives_them(trained):
+    run, device = trained
+    plain, x = copy.deepcopy(net := Net().to(device)), torch.randn(4, 16, device=device)
+    kbench.apply(net, run, strict=True)
+    with torch.no_grad():
+        program = torch.export.export(net, (x,)).module()
+    x.requires_grad_()
+    found = [torch.autograd.grad(each(x).sum(), x) for each in (program, plain)]
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-3)
+
+
+@torch.no_grad()
+def test_a_compiled_call_with_a_tensor_of_another_class_goes_to_the_original(block):
+    class Special(torch.Tensor):
+        pass
+
+    counts = kbench.apply(net := nn.Sequential(Block()), block).calls["Block"]
+    with pytest.warns(UserWarning, match="kbench"):
+        compiled(net, backend="eager")(torch.randn(8, 16).as_subclass(Special))
+    assert counts.solution == 0
+
+
 def test_a_compiled_call_that_was_not_judged_is_told(packed):
     plain, x = copy.deepcopy(net := Net()), torch.randn(41, 16)
     with kbench.apply(net, packed) as applied:

@@ -78,12 +78,18 @@ def _spelled(part: Any) -> str:
     return repr(part[1])
 
 
+@torch.compiler.assume_constant_result
+def is_exporting() -> bool:
+    """Asked outside the trace, in which torch 2.11 says yes under `torch.compile` too."""
+    return torch.compiler.is_exporting()
+
+
 def split(value: Any, found: list[Tensor]) -> Form:
     """Its form. Its tensors are added to `found`. A compiler traces this."""
     kind = type(value)
     if isinstance(value, Tensor):
         found.append(value)
-        plain = kind is Tensor or kind is nn.Parameter or torch.compiler.is_exporting()
+        plain = kind is Tensor or kind is nn.Parameter or is_exporting()
         return ("tensor", str(value.dtype), value.dim()) if plain else ("other",)
     if kind is tuple or kind is list:
         return ("tuple" if kind is tuple else "list", tuple([split(x, found) for x in value]))

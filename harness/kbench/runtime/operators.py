@@ -9,7 +9,7 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,36 +17,45 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from kbench.errors import UsageError
 from kbench.runtime import calls, guards, instances
-from kbench.runtime.binding import Binding, leaves
+from kbench.runtime.binding import MAX_REMEMBERED, Binding, leaves
 from kbench.runtime.kernel import LOADED, Kernel
-from kbench.runtime.manifest import Call
+from kbench.runtime.manifest import Call, Layout
 
 _NAMESPACE = __name__.partition(".")[0]  # Each exported package has operators of its own.
 _ARGUMENTS = "str solution, int call, str names, Tensor[] inputs, Tensor[] weights"
 _LIBRARY = torch.library.Library(_NAMESPACE, "FRAGMENT")
 _BINDINGS: dict[tuple[Any, ...], Binding] = {}
+_AS_IT_IS = contextlib.nullcontext()
+
+
+class _Sized(NamedTuple):
+    """A judged call at one set of sizes and strides."""
+
+    kind: tuple[int, ...]
+    copied: frozenset[int]  # The inputs that it changes, and those with other strides.
+    outputs: list[tuple[Layout, torch.Size, tuple[int, ...]]]
 
 
 def _forward(
     solution: str, place: int, names: str, inputs: list[Tensor], weights: list[Tensor]
 ) -> list[Tensor]:
     kernel, call = _find(solution, place)
-    sizes, inputs = call.sizes([x.shape for x in inputs]), _as_judged(call, inputs)
-    with torch.no_grad(), guards.MARKING:
+    sized, inputs = _as_judged(kernel, place, inputs)
+    with torch.no_grad() if torch.is_grad_enabled() else _AS_IT_IS, guards.MARKING:
         binding = _bound(kernel, call, names, weights)
         arguments = calls.join(call.form, iter(inputs))
         kernel.counts.solution += 1
-        outputs = binding.call(arguments, (place, *sizes.values()), may_alias=())
+        outputs = binding.call(arguments, sized.kind, may_alias=())
         binding.mark()
     if call.outputs is None:
         return [_dense(y) for y in outputs] + [_dense(inputs[n]) for n in call.written]
-    for n, (y, layout) in enumerate(zip(outputs, call.outputs, strict=True)):
-        if list(y.shape) != (shape := layout.shape(sizes)):
+    for n, (y, (layout, shape, strides)) in enumerate(zip(outputs, sized.outputs, strict=True)):
+        if y.shape != shape:
             raise UsageError(
                 f"The sizes that {kernel.manifest.module} returns depend on its inputs' values, "
                 "so its solution cannot go into a compiled model."
             )
-        if y.storage_offset() or not layout.holds(shape, y.stride()):
+        if y.storage_offset() or (y.stride() != strides and not layout.holds(shape, y.stride())):
             outputs[n] = layout.copy(y)
     return outputs + [_dense(inputs[n]) for n in call.written]
 
@@ -83,14 +92,14 @@ def _backward(
     kernel, call = _find(solution, place)
     with _autograd_on(), guards.MARKING:
         binding = _bound(kernel, call, names, weights)
-        sources = [x.detach() for x in _as_judged(call, inputs)]
+        sized, inputs = _as_judged(kernel, place, inputs)
+        sources = [x.detach() for x in inputs]
         sources += [binding.tensors[name] for name in names.split()]
         asked = [sources[n].requires_grad_() for n in wanted]
         given = [x.clone() if n in call.written else x for n, x in enumerate(sources)]
         arguments = calls.join(call.form, iter(given))
         if kernel.backward and binding.instance.trainable:
-            kind = (place, *call.sizes([x.shape for x in inputs]).values())
-            outputs = binding.call(arguments, kind, may_alias=arguments)
+            outputs = binding.call(arguments, sized.kind, may_alias=arguments)
         else:
             reference = _reference(kernel, call, binding.tensors)
             outputs = leaves(calls.make(reference, arguments))
@@ -128,15 +137,31 @@ def _find(solution: str, place: int) -> tuple[Kernel, Call]:
     return LOADED[solution], LOADED[solution].manifest.calls[place]
 
 
-def _as_judged(call: Call, inputs: list[Tensor]) -> list[Tensor]:
+def _as_judged(kernel: Kernel, place: int, inputs: list[Tensor]) -> tuple[_Sized, list[Tensor]]:
     """A compiler chooses its own strides and addresses. What the call changes is copied too."""
-    judged = list(inputs)
-    for n, (x, layout) in enumerate(zip(inputs, call.inputs, strict=True)):
-        if n in call.written or x.data_ptr() % 16 or not layout.holds(x.shape, x.stride()):
-            judged[n] = layout.copy(x)
-    if not call.covers([x.shape for x in judged], [x.stride() for x in judged]):
-        raise UsageError(f"The sizes {[list(x.shape) for x in inputs]} were not judged.")
-    return judged
+    sized = _sized(kernel, place, *[(x.shape, x.stride()) for x in inputs])
+    layouts = kernel.manifest.calls[place].inputs
+    return sized, [
+        layouts[n].copy(x) if n in sized.copied or x.data_ptr() % 16 else x
+        for n, x in enumerate(inputs)
+    ]
+
+
+@functools.lru_cache(MAX_REMEMBERED)
+def _sized(kernel: Kernel, place: int, *given: tuple[torch.Size, tuple[int, ...]]) -> _Sized:
+    """Working this out takes longer than a small kernel runs."""
+    call, shapes = kernel.manifest.calls[place], [shape for shape, _ in given]
+    pairs = list(zip(call.inputs, given, strict=True))
+    if not call.covers(shapes, [layout.stride(shape) for layout, (shape, _) in pairs]):
+        raise UsageError(f"The sizes {list(map(list, shapes))} were not judged.")
+    other = (n for n, (layout, placed) in enumerate(pairs) if not layout.holds(*placed))
+    sizes = call.sizes(shapes)
+    results = [(layout, torch.Size(layout.shape(sizes))) for layout in call.outputs or ()]
+    return _Sized(
+        (place, *sizes.values()),
+        frozenset([*call.written, *other]),
+        [(layout, shape, tuple(layout.stride(shape))) for layout, shape in results],
+    )
 
 
 def _bound(kernel: Kernel, call: Call, names: str, weights: list[Tensor]) -> Binding:
@@ -184,23 +209,39 @@ def _autograd_on() -> Iterator[None]:
         yield
 
 
-def _define(name: str, *tags: torch.Tag) -> Any:
-    def declare(name: str, more: str, real: Any, fake: Any) -> Any:
-        schema = f"{name}({_ARGUMENTS}{more}) -> Tensor[]"
-        _LIBRARY.define(schema, tags=(torch.Tag.needs_exact_strides, *tags))
-        _LIBRARY.impl(name, torch.compiler.disable(real), "CompositeExplicitAutograd")
-        operator = getattr(getattr(torch.ops, _NAMESPACE), name).default
-        torch.library.register_fake(operator, fake, lib=_LIBRARY)
-        return operator
+def _declare(name: str, more: str, real: Any, fake: Any, tags: tuple[torch.Tag, ...]) -> Any:
+    schema = f"{name}({_ARGUMENTS}{more}) -> Tensor[]"
+    _LIBRARY.define(schema, tags=(torch.Tag.needs_exact_strides, *tags))
+    _LIBRARY.impl(name, torch.compiler.disable(real), "CompositeExplicitAutograd")
+    operator = getattr(getattr(torch.ops, _NAMESPACE), name).default
+    torch.library.register_fake(operator, fake, lib=_LIBRARY)
+    return operator
 
+
+def _differentiable(name: str, *tags: torch.Tag) -> Any:
     more = ", Tensor[] gradients, int[] wanted"
-    forward = declare(name, "", _forward, _fake_forward)
-    backward = declare(f"{name}_backward", more, _backward, _fake_backward)
+    forward = _declare(name, "", _forward, _fake_forward, tags)
+    backward = _declare(f"{name}_backward", more, _backward, _fake_backward, tags)
     derivative = functools.partial(_differentiate, backward)
     torch.library.register_autograd(forward, derivative, setup_context=_save, lib=_LIBRARY)
     return forward
 
 
-SOLUTION = _define("solution")
+def _without_gradients(name: str, *tags: torch.Tag) -> Any:
+    """It saves each call a way through Python, for a graph that never runs with gradients."""
+    forward = _declare(name, "", _forward, _fake_forward, tags)
+    _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    return forward
+
+
+SOLUTION, INFERENCE = _differentiable("solution"), _without_gradients("inference")
 # A CUDA graph would go on using a solution's packed copy after the weights have changed.
-PACKING_SOLUTION = _define("packing_solution", torch.Tag.cudagraph_unsafe)
+PACKING_SOLUTION = _differentiable("packing_solution", torch.Tag.cudagraph_unsafe)
+PACKING_INFERENCE = _without_gradients("packing_inference", torch.Tag.cudagraph_unsafe)
+
+
+def choose(*, packs: bool) -> Any:
+    """While a call is traced. A compiler guards on the mode of gradients; an export does not."""
+    if torch.is_grad_enabled() or calls.is_exporting():
+        return PACKING_SOLUTION if packs else SOLUTION
+    return PACKING_INFERENCE if packs else INFERENCE

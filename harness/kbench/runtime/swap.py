@@ -199,7 +199,7 @@ class Swap(functions.StandIn):
             spelled = calls.outline(form) if reason == OTHER_ARGUMENTS else ""
             tracing.note_fallback(kernel.name, reason, spelled)
             return self._original(args, kwargs)
-        operator = operators.PACKING_SOLUTION if view.has_copies else operators.SOLUTION
+        operator = operators.choose(packs=view.has_copies)
         outputs = operator(kernel.name, place, view.names, tensors, view.weights())
         call, first = judged[place], len(outputs) - len(judged[place].written)
         for number, new in zip(call.written, outputs[first:], strict=True):
