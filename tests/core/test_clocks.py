@@ -4,6 +4,7 @@ import random
 from dataclasses import replace
 from statistics import median
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -282,13 +283,35 @@ def test_when_measuring_stops(solution, calls, spent, enough):
     assert bool(stopping.reason(times, calls, spent, Patience(0.4, 0.7), 0.25, disturbed)) == enough
 
 
+@pytest.mark.parametrize(
+    ("shapes", "slowest", "enough"), [(4, 10.4, False), (16, 10.4, True), (16, 11.5, False)]
+)
+def test_each_of_many_shapes_needs_less_precision(shapes, slowest, enough):
+    times = Pair([20, 20.1] * 3, [10, slowest] * 3)
+    reason = stopping.reason(times, 12, 0.2, Patience(0.4, 0.7), 0.25, False, shapes)
+    assert (reason == "precise") == enough
+
+
+@pytest.mark.parametrize(
+    ("beside", "level"), [([500, 510, 520] * 2, "warning"), ([400, 500, 600] * 2, "note")]
+)
+def test_a_reference_that_scatters_is_not_blamed_on_the_solution(beside, level, monkeypatch):
+    clean = Samples([390, 400, 480] * 2)
+    monkeypatch.setattr(figures.baseline, "time_reference", lambda *_: clean)
+    known, shape = SimpleNamespace(undisturbed=clean), SimpleNamespace(name="default")
+    measured = measure.Measurement(shape, known, Samples(beside))
+    prepared = SimpleNamespace(card=SimpleNamespace(clock=SimpleNamespace(drift=0.1)))
+    (remark,) = figures._undo_slowdown(prepared, mock.Mock(), measured)
+    assert (remark.level, measured.reference) == (level, clean)
+
+
 def test_a_solution_that_the_driver_held_up_is_not_taken_for_a_slow_one():
     reference = Samples([2685, 2692])
     solution = Samples([66447, 70933], [Reading(7995, 400), Reading(39941, 400)])
     measured = measure.Measurement(None, SimpleNamespace(overhead=EMPTY), reference, solution, 4)
-    assert measured.stop_reason(CARD_CLOCK, 0.3) is None
+    assert measured.stop_reason(CARD_CLOCK, 0.3, 1) is None
     solution.readings = [Reading(66900, 400), Reading(69000, 400)]
-    assert measured.stop_reason(CARD_CLOCK, 0.3) == "clearly slower"
+    assert measured.stop_reason(CARD_CLOCK, 0.3, 1) == "clearly slower"
 
 
 @pytest.mark.parametrize("whole", [True, False])

@@ -1,6 +1,7 @@
 """List a call's kernels through CUPTI, which starts far more quickly than `torch.profiler`."""
 
 import ctypes
+import functools
 import struct
 from collections.abc import Callable, Sequence
 from ctypes import POINTER, byref, c_size_t, c_uint8, c_uint32, c_void_p
@@ -22,6 +23,7 @@ _Requested = ctypes.CFUNCTYPE(None, POINTER(c_void_p), POINTER(c_size_t), POINTE
 _Completed = ctypes.CFUNCTYPE(None, c_void_p, c_uint32, c_void_p, c_size_t, c_size_t)
 
 _buffers: list[Any] = []
+_free: list[int] = []  # The addresses of those that CUPTI has handed back.
 _records: list[tuple[int, dict[str, Any]]] = []  # Each with the time of its start.
 
 
@@ -51,6 +53,7 @@ def trace(passes: Sequence[Callable[[], object]]) -> list[Launch] | None:
     return launches
 
 
+@functools.cache
 def _library() -> ctypes.CDLL | None:
     """The copy that torch has loaded, which matches its CUDA version."""
     for line in Path("/proc/self/maps").read_text().splitlines():
@@ -61,8 +64,10 @@ def _library() -> ctypes.CDLL | None:
 
 @_Requested
 def _requested(buffer: Any, size: Any, most_records: Any) -> None:
-    _buffers.append((ctypes.c_uint64 * (_BUFFER_BYTES // 8))())
-    buffer[0], size[0], most_records[0] = ctypes.addressof(_buffers[-1]), _BUFFER_BYTES, 0
+    if not _free:
+        _buffers.append((ctypes.c_uint64 * (_BUFFER_BYTES // 8))())
+        _free.append(ctypes.addressof(_buffers[-1]))
+    buffer[0], size[0], most_records[0] = _free.pop(), _BUFFER_BYTES, 0
 
 
 @_Completed
@@ -71,6 +76,9 @@ def _completed(context: int, stream: int, buffer: int, size: int, used: int) -> 
     assert cupti
     while not cupti.cuptiActivityGetNextRecord(c_void_p(buffer), c_size_t(used), byref(record)):
         _records.append(_read(record))
+    if buffer:
+        ctypes.memset(buffer, 0, used)
+        _free.append(buffer)
 
 
 def _read(record: c_void_p) -> tuple[int, dict[str, Any]]:

@@ -1,5 +1,6 @@
 """When a shape has been timed for long enough."""
 
+import math
 from typing import Literal
 
 from kbench.devices.base import Patience
@@ -14,23 +15,33 @@ CLEARLY_SLOWER = 0.5  # Below this speedup there is no gain to forge, and no nee
 _STEADY_CALLS = 8  # Enough for long calls whose times hardly vary.
 _QUICK_S = 0.15  # After this long, an interval of `_FAIR` is good enough.
 _FAIR = 0.015
+_FEW_SHAPES = 4  # More share the time and the precision of these: their errors average out.
 _VAGUE = 1.5  # The ratio of the ends of such an interval.
 
 Reason = Literal["clearly slower", "precise", "out of patience"]
 
 
 def reason(
-    times: Pair, calls: int, spent_s: float, patience: Patience, offset_us: float, disturbed: bool
+    times: Pair,
+    calls: int,
+    spent_s: float,
+    patience: Patience,
+    offset_us: float,
+    disturbed: bool,
+    shapes: int = 1,
 ) -> Reason | None:
     """None: go on. A `disturbed` solution may only seem slow."""
-    value, low, high = stats.speedup(times.reference, times.solution, offset_us)
+    crowd = max(shapes / _FEW_SHAPES, 1)
+    spent_s, fair = spent_s * crowd, _FAIR * math.sqrt(crowd)
+    _, low, high = stats.speedup(times.reference, times.solution, offset_us)
     took_long, steady = spent_s > _QUICK_S, calls >= _STEADY_CALLS
     if high < CLEARLY_SLOWER and (took_long or steady) and (spent_s > VAGUE_S or not disturbed):
         return "clearly slower"
     if calls < LEAST_CALLS:
-        return "precise" if took_long and steady and (high - low) / 2 <= _FAIR * value else None
+        narrow = stats.narrow_enough(times.reference, times.solution, fair)
+        return "precise" if took_long and steady and narrow else None
     close = low <= 1 <= high
-    width = _FAIR if took_long and not close else stats.NARROW
+    width = fair if took_long and not close else stats.NARROW
     if stats.narrow_enough(times.reference, times.solution, width):
         return "precise"
     most_s = VAGUE_S if high > _VAGUE * low else patience.close_s if close else patience.usual_s

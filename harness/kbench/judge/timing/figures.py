@@ -127,11 +127,15 @@ def _undo_slowdown(
     clean = max(m.baseline.undisturbed, after, key=lambda samples: median(samples.stopwatch))
     if during <= drift * median(clean.stopwatch):
         return []
+    least = stats.median_interval(m.reference.stopwatch)[0]
+    beyond_scatter = least > stats.median_interval(clean.stopwatch)[1]
     m.reference = clean
     message = (
         f"On {m.shape.name} the reference took {during:.1f} µs beside the solution, but at "
         f"most {median(clean.stopwatch):.1f} µs before and after it. The shorter time stands."
     )
+    if not beyond_scatter:
+        return [note("reference_slowed", f"{message} Its own times scatter as widely.")]
     hint = "A busy machine does that, and so does work that is left running after forward returns."
     return [warning("reference_slowed", message, hint)]
 

@@ -25,7 +25,6 @@ from kbench.judge.timing.baseline import record
 from kbench.schema.problem import Shape
 
 _FEWEST_CALLS = 4
-_FEW_SHAPES = 4  # More share the time that these would get: their errors average out.
 _UNSTEADY = 1.1  # A median that is this many times the quickest call.
 _SLOW_S = 30  # For one shape, whatever the number.
 _JUDGE_EVERY = 7  # After the least number of calls, of which the judge's clock times half.
@@ -56,7 +55,7 @@ class Measurement:
         self.reference = Samples(**{name: v + vars(kept)[name] for name, v in vars(now).items()})
         return True
 
-    def stop_reason(self, clock: Clock, spent_s: float) -> stopping.Reason | None:
+    def stop_reason(self, clock: Clock, spent_s: float, shapes: int) -> stopping.Reason | None:
         """Contexts that start or end meanwhile hold up a solution that calls the driver, as
         cudaMalloc and cublasCreate do, for many times its own time."""
         empty = self.baseline.overhead
@@ -64,7 +63,7 @@ class Measurement:
         quickest = min(times.solution + empty.by_judge(self.solution))
         disturbed = clock.own_rounds and median(times.solution) > _UNSTEADY * quickest
         return stopping.reason(
-            times, self.calls, spent_s, clock.patience, clock.offset_us, disturbed
+            times, self.calls, spent_s, clock.patience, clock.offset_us, disturbed, shapes
         )
 
 
@@ -101,7 +100,7 @@ def measure(checks: Checks, shape: Shape, shapes_left: int, rounds: int = 0) -> 
         spent, used = time.monotonic() - start, budget - worker.budget_s
         if m.calls % 2 == 0 and m.calls >= _FEWEST_CALLS:
             too_slow = spent > _SLOW_S or used > budget / (shapes_left + 1)
-            reason = m.stop_reason(clock, spent * max(len(problem.problem.timed) / _FEW_SHAPES, 1))
+            reason = m.stop_reason(clock, spent, len(problem.problem.timed))
             reason = reason or ("out of patience" if 0 < rounds <= m.calls else None)
             # A few disturbed rounds must not overrule a stopwatch, so the judge's clock gets more.
             if reason or not agree:
