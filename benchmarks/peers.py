@@ -1,7 +1,7 @@
 """Time the bundled solutions, their problems' baselines and the floor, in one run on one card.
 
     pip install fla-core liger-kernel quack-kernels flashinfer-python flash-qla
-    python benchmarks/peers.py [PROBLEM ...] [--backward] [--only NAME ...] [--json FILE]
+    python benchmarks/peers.py [PROBLEM ...] [--backward] [--others] [--only NAME ...] [--json FILE]
 
 This is a benchmark of trusted code in one process. `kbench submit` gives the verdicts.
 """
@@ -64,15 +64,38 @@ def with_tf32(contender: Contender, reference: nn.Module, inputs: list[Tensor]) 
 
 
 PROBLEMS = sorted(path.parent.name for path in ROOT.glob("problems/*/problem.toml"))
-# Not measured here: µs as their authors give them, for the same shapes.
-PUBLISHED = {
+# Shapes that no solution was tuned for, as arguments of `get_inputs`.
+RAGGED = [37, 1500, 211, 64, 3000, 9, 777, 430]
+OTHER_SHAPES: dict[str, dict[str, dict[str, Any]]] = {
+    "add_rmsnorm": {
+        f"{tokens}x{hidden}": {"tokens": tokens, "hidden": hidden}
+        for tokens, hidden in [
+            *((1, 4096), (64, 7168), (512, 2048)),
+            *((4096, 896), (2048, 8192), (16384, 5120)),
+        ]
+    },
+    "gated_delta_attention": {
+        "x".join(map(str, sizes)): dict(zip(("batch", "time", "heads", "dim"), sizes, strict=True))
+        for sizes in [
+            *((1, 4096, 16, 64), (1, 512, 32, 64), (16, 256, 12, 64)),
+            *((64, 16, 16, 64), (8, 1024, 8, 32), (2, 1000, 40, 64)),
+        ]
+    },
     "gdn_chunk_prefill": {
-        "FlashInfer (published, H100)": {"1x8192": 246.0, "4x2048": 105.0},
-        "FlashQLA (published, H200)": {"1x8192": 280.0, "4x2048": 167.0},
+        "1x512": {"lengths": [512]},
+        "32x128": {"lengths": [128] * 32},
+        "ragged": {"lengths": RAGGED},
+        "2x4096, 48 heads": {"lengths": [4096] * 2, "group": 3},
+        "4x1024, 16 heads": {"lengths": [1024] * 4, "group": 1},
+        "1x8192, 8 heads": {"lengths": [8192], "heads": 4},
+    },
+    "hyenadna_classifier": {
+        f"{batch}x{length}": {"batch": batch, "length": length}
+        for batch, length in [(1, 32768), (4, 16384), (1, 1024), (64, 1024), (256, 200), (8, 5000)]
     },
 }
 # How many tensors of the first input's size a backward pass must read or write.
-BACKWARD_TENSORS = {"add_rmsnorm": 4, "gated_delta_attention": 9}
+BACKWARD_TENSORS = {"add_rmsnorm": 4, "gated_delta_attention": 9, "gdn_chunk_prefill": 10}
 
 
 def load(path: Path, problem: ModuleType | None = None) -> ModuleType:
@@ -86,7 +109,7 @@ def load(path: Path, problem: ModuleType | None = None) -> ModuleType:
         sys.path.insert(0, str(path.parent))  # for the modules beside it
         try:
             spec.loader.exec_module(sys.modules[name])
-        except ImportError:
+        except Exception:
             del sys.modules[name]  # so that the next shape finds the same fault
             raise
     return sys.modules[name]
@@ -147,7 +170,8 @@ def peak_bytes(*passes: Call) -> int:
 
 def both_passes(call: partial, incoming: list[Tensor]) -> tuple[Call, Call]:
     """The gradients are those of the call's own arguments, so nothing done before it is timed."""
-    sources = [x for x in (*call.args, *call.keywords.values()) if isinstance(x, Tensor)]
+    given = (*call.args, *call.keywords.values())
+    sources = [x for x in given if isinstance(x, Tensor) and x.requires_grad]
     outputs: list[list[Tensor]] = []
     return (
         lambda: outputs.append(leaves(call())),
@@ -159,7 +183,8 @@ def results(call: Call, inputs: list[Tensor], incoming: list[Tensor]) -> list[Te
     """The outputs, and with `incoming` gradients also the inputs' gradients."""
     outputs = leaves(call())
     copies = [dy.to(y.dtype, copy=True) for dy, y in zip(incoming, outputs, strict=False)]
-    gradients = torch.autograd.grad(outputs, inputs, copies) if incoming else ()
+    sources = [x for x in inputs if x.requires_grad]
+    gradients = torch.autograd.grad(outputs, sources, copies) if incoming else ()
     return [y.detach() for y in (*outputs, *gradients)]
 
 
@@ -174,7 +199,8 @@ def peak_flops() -> float:
     return 2 * len(a) ** 3 / (1e-6 * time_passes(partial(torch.mm, a, a.T))[0][0])
 
 
-def compare(problem: str, only: list[str] | None, peak: float, backward: bool) -> Iterator[Row]:
+def compare(problem: str, args: argparse.Namespace, peak: float) -> Iterator[Row]:
+    only, backward = args.only, args.backward
     folder = ROOT / "problems" / problem
     source = load(folder / "model.py")
     torch.manual_seed(0)
@@ -187,7 +213,8 @@ def compare(problem: str, only: list[str] | None, peak: float, backward: bool) -
         contenders["torch.compile-tf32"] = partial(with_tf32, contenders["torch.compile"])
     contenders["eager"] = eager
 
-    for shape in settings["timed"]:
+    others = [{"name": name, "args": sizes} for name, sizes in OTHER_SHAPES[problem].items()]
+    for shape in others if args.others else settings["timed"]:
         row = partial(Row, problem, shape["name"])
         with torch.device("cuda"):
             inputs = source.get_inputs(**shape["args"])
@@ -195,17 +222,18 @@ def compare(problem: str, only: list[str] | None, peak: float, backward: bool) -
         incoming = [torch.randn_like(y) for y in outputs] if backward else []
         doubled = [x.double() if x.is_floating_point() else x for x in inputs]
         for x in (*inputs, *doubled) if backward else ():
-            x.requires_grad_()
+            x.requires_grad_(x.is_floating_point())
         exact = results(eager(copy.deepcopy(reference).double(), doubled), doubled, incoming)
         for name, contender in contenders.items():
             if only and name not in only:
                 continue
             try:
                 call = contender(reference, inputs)
-            except ImportError as error:
-                print(f"{problem}: left out {name}: {error}", file=sys.stderr)
+                first = leaves(call())[0]
+            except Exception as error:
+                print(f"{problem}: left out {name}: {error!r:.500}", file=sys.stderr)
                 continue
-            if backward and not leaves(call())[0].requires_grad:
+            if backward and not first.requires_grad:
                 print(f"{problem}: left out {name}: it has no backward pass", file=sys.stderr)
                 continue
             pairs = zip(results(call, inputs, incoming), exact, strict=True)
@@ -216,23 +244,22 @@ def compare(problem: str, only: list[str] | None, peak: float, backward: bool) -
         moved = [[*inputs, *outputs, *reference.parameters()]]
         moved += [inputs[:1] * BACKWARD_TENSORS[problem]] if backward else []
         yield row("floor: copy of the bytes", time_passes(*map(copy_of, moved)))
-        if not backward:
+        if not backward and "flops" in shape:
             yield row("floor: bfloat16 products", [(1e6 * shape["flops"] / peak, None)])
-            for name, times in PUBLISHED.get(problem, {}).items():
-                yield row(name, [(times[shape["name"]], None)])
 
 
 def line(row: Row) -> str:
     times = "".join(f"{us:11.1f}" if us else f"{'':11}" for pair in row.passes for us in pair)
     memory = f"{row.peak_bytes / 2**20:10.1f}" if row.peak_bytes else ""
     errors = " ".join(f"{error:.2e}" for error in row.errors)
-    return f"{row.problem:22}{row.shape:14}{row.contender:30}{times}{memory}  {errors}".rstrip()
+    return f"{row.problem:22}{row.shape:18}{row.contender:30}{times}{memory}  {errors}".rstrip()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("problems", nargs="*", metavar="PROBLEM", help="default: all")
     parser.add_argument("--backward", action="store_true", help="time the backward pass too")
+    parser.add_argument("--others", action="store_true", help="six shapes that were not tuned for")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="for example: tuned FLA")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows here")
     args = parser.parse_args()
@@ -247,10 +274,10 @@ def main() -> None:
     print(f"{card}, torch {torch.__version__}, {peak / 1e12:.0f} TFLOP/s in bfloat16")
     titles = f"{'kernels µs':>11}{'events µs':>11}"
     titles += f"{'backward':>11}{'events µs':>11}" * args.backward
-    print(f"{'problem':22}{'shape':14}{'contender':30}{titles}{'peak MiB':>10}  errors")
+    print(f"{'problem':22}{'shape':18}{'contender':30}{titles}{'peak MiB':>10}  errors")
     rows = []
     for problem in args.problems or known:
-        for row in compare(problem, args.only, peak, args.backward):
+        for row in compare(problem, args, peak):
             rows.append(asdict(row))
             print(line(row), flush=True)
     if args.json:
