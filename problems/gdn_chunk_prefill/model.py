@@ -37,8 +37,9 @@ class Model(nn.Module):
         """Return the output, like `v`, and the final state, like `initial_state`.
 
         `core_attn_out` is contiguous and may be longer than `v`. The rest of it stays as it is.
+        It is only memory: gradients pass through the returned output, and it has none itself.
         """
-        buffer = v.new_empty(v.shape) if core_attn_out is None else core_attn_out
+        buffer = v.new_empty(v.shape) if core_attn_out is None else core_attn_out.detach()
         output = buffer.view(-1)[: v.numel()].view_as(v)
         final_state = torch.empty_like(initial_state)
         group = v.shape[2] // k.shape[2]

@@ -59,7 +59,7 @@ INLINE void sync_cluster() {
 INLINE void fence_async() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
-// Each of a block's 512 threads starts with 128.
+// A thread starts with 128 in a block of 512, and with 168 in one of 384.
 template <int COUNT>
 INLINE void set_registers() {
     if constexpr (COUNT > 128)
@@ -71,6 +71,13 @@ INLINE void fetch(Tile& tile, const CUtensorMap& map, int row, int column, uint6
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
                  "[%0], [%1, {%2, %3}], [%4];" ::"r"(address(&tile)), "l"(&map), "r"(column),
                  "r"(row), "r"(address(&barrier)) : "memory");
+}
+// The same for bytes that lie together.
+template <class T>
+INLINE void fetch(T& place, const T& source, uint64_t& barrier) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
+                 "[%0], [%1], %2, [%3];" ::"r"(address(&place)), "l"(&source), "n"(sizeof(T)),
+                 "r"(address(&barrier)) : "memory");
 }
 // Returns once the tile may be used again.
 INLINE void write_out(const Tile& tile, const CUtensorMap& map, int row, int column) {
@@ -98,6 +105,16 @@ INLINE Block to_bfloat16(const float* x) {
                      : "=r"(b.pairs[i]) : "f"(x[2 * i]), "f"(x[2 * i + 1]));
     return b;
 }
+// Float e of a block of bfloat16.
+INLINE float float_of(Block b, int e) {
+    return __uint_as_float(e % 2 ? b.pairs[e / 2] & 0xffff0000 : b.pairs[e / 2] << 16);
+}
+// What rounding `x` to `high` has lost. The two together have 16 bits of precision.
+INLINE Block low_part(const float* x, Block high) {
+    float rest[8];
+    for (int e = 0; e < 8; ++e) rest[e] = x[e] - float_of(high, e);
+    return to_bfloat16(rest);
+}
 INLINE Block to_half(const float* x) {
     Block b;
     for (int i = 0; i < 4; ++i)
@@ -105,6 +122,7 @@ INLINE Block to_half(const float* x) {
     return b;
 }
 INLINE uint4 as_piece(Block b) { return {b.pairs[0], b.pairs[1], b.pairs[2], b.pairs[3]}; }
+INLINE Block as_block(uint4 piece) { return {piece.x, piece.y, piece.z, piece.w}; }
 INLINE Block load(const uint4* row) {
     Block b;
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
@@ -133,23 +151,34 @@ INLINE void mma(float (&d)[8], Block a, Block b) {
                      "{%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" : ACC4(d, 4 * n)
                      : PAIRS("r", a), "r"(b.pairs[2 * n]), "r"(b.pairs[2 * n + 1]));
 }
-// A warpgroup starts d = a bᵀ, or d += a bᵀ, for a and b of 64 × 16.
+// A warpgroup starts d = a bᵀ, or d += a bᵀ, for a and b of 64 × 16. An operand that
+// lies transposed in memory is read by its rows.
+enum Order { BY_COLUMNS, BY_ROWS };
+template <Order B = BY_COLUMNS>
 INLINE void wgmma(float (&d)[32], uint64_t a, uint64_t b, bool add) {
     asm volatile("{ .reg .pred p; setp.ne.b32 p, %34, 0;"
                  "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" FIRST_32 "}, %32, %33,"
-                 "p, 1, 1, 0, 0; }" : ACC32(d, 0) : "l"(a), "l"(b), "r"(int(add)));
+                 "p, 1, 1, 0, %35; }" : ACC32(d, 0) : "l"(a), "l"(b), "r"(int(add)), "n"(int(B)));
 }
+template <Order B = BY_COLUMNS>
 INLINE void wgmma(float (&d)[32], Block a, uint64_t b, bool add) {
     asm volatile("{ .reg .pred p; setp.ne.b32 p, %37, 0;"
                  "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" FIRST_32 "},"
-                 "{%32,%33,%34,%35}, %36, p, 1, 1, 0; }"
-                 : ACC32(d, 0) : PAIRS("r", a), "l"(b), "r"(int(add)));
+                 "{%32,%33,%34,%35}, %36, p, 1, 1, %38; }"
+                 : ACC32(d, 0) : PAIRS("r", a), "l"(b), "r"(int(add)), "n"(int(B)));
 }
 // Likewise d += a b, for b of 16 × 128.
 INLINE void wgmma_wide(float (&d)[64], Block a, uint64_t b) {
     asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" FIRST_32 "," NEXT_32
                  "}, {%64,%65,%66,%67}, %68, 1, 1, 1, 1;"
                  : ACC32(d, 0), ACC32(d, 32) : PAIRS("r", a), "l"(b));
+}
+template <Order A>
+INLINE void wgmma_wide(float (&d)[64], uint64_t a, uint64_t b, bool add) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %66, 0;"
+                 "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" FIRST_32 "," NEXT_32
+                 "}, %64, %65, p, 1, 1, %67, 1; }"
+                 : ACC32(d, 0), ACC32(d, 32) : "l"(a), "l"(b), "r"(int(add)), "n"(int(A)));
 }
 // Keeps the compiler from moving uses of `d` across the start or the end of a product.
 template <int N>

@@ -1,16 +1,17 @@
 // Movers fetch q, k and v with the copy engine, sum the gates, and write the output.
 #pragma once
 
+#include "gates.cuh"
 #include "layout.cuh"
 
-template <int SCANNERS>
-INLINE void move_keys(Shared<SCANNERS>& shared, const Arguments& args, Job job) {
-    constexpr int STAGES = Plan<SCANNERS>::STAGES;
+template <class P>
+INLINE void move_keys(Shared<P>& shared, const Arguments& args, Job job) {
+    constexpr int STAGES = P::STAGES;
     const int column = job.head / args.group * DIM;
     for (int c = 0; c < job.chunks; ++c) {
         auto& stage = shared.stages[c % STAGES];
-        Control& control = shared.controls[c % STAGES];
-        const int start = job.begin + c * CHUNK;
+        Control<P>& control = shared.controls[c % STAGES];
+        const int start = start_of<P>(job, c);
         if (c >= STAGES) await(control.scanned, c / STAGES - 1);
         if (lane() == 0) {
             arrive_expecting(control.loaded, 4 * sizeof(Tile));
@@ -23,66 +24,68 @@ INLINE void move_keys(Shared<SCANNERS>& shared, const Arguments& args, Job job) 
     }
 }
 
-// A lane has two tokens. Past the sequence's end g and beta are zero, so that whatever was fetched
-// there has no effect.
-template <int SCANNERS>
-INLINE void move_gates(Shared<SCANNERS>& shared, const Arguments& args, Job job) {
-    constexpr int STAGES = Plan<SCANNERS>::STAGES;
+template <class P>
+INLINE void move_gates(Shared<P>& shared, const Arguments& args, Job job) {
+    constexpr int STAGES = P::STAGES;
     const auto read = [&](const float* x, int c) {
-        const int t = job.begin + c * CHUNK + 2 * lane();
-        const float* first = x + t * args.heads + job.head;
-        return float2{t < job.end ? first[0] : 0.0f, t + 1 < job.end ? first[args.heads] : 0.0f};
+        const int start = P::PASS == BACKWARD && c == job.chunks ? job.end : start_of<P>(job, c);
+        return read_gates(x, args.heads, job.head, start, job.end);
     };
     float2 next_g = read(args.g, 0), next_beta = read(args.beta, 0);
     for (int c = 0; c < job.chunks; ++c) {
         const float2 g = next_g, beta = next_beta;
         next_g = read(args.g, c + 1), next_beta = read(args.beta, c + 1);
-        float sum = (g.x + g.y) * LOG2_E;
-        for (int distance = 1; distance < 32; distance *= 2) {
-            const float earlier = __shfl_up_sync(~0u, sum, distance);
-            if (lane() >= distance) sum += earlier;
-        }
-        const float log_decay[2] = {sum - g.y * LOG2_E, sum}, log_total = __shfl_sync(~0u, sum, 31);
+        const LogDecay sums = sum_gates(g);
 
         SolverScratch& scratch = shared.stages[c % STAGES].scratch;
-        Control& control = shared.controls[c % STAGES];
+        Control<P>& control = shared.controls[c % STAGES];
         if (c >= STAGES) await(control.scanned, c / STAGES - 1);
-        if (c >= STAGES && Plan<SCANNERS>::BLOCKS > 1 && solves<SCANNERS>(job, c))
+        if (c >= STAGES && P::CLUSTER > 1 && solves<P>(job, c))
             await(control.scanned_there, c / STAGES - 1);  // the solver will send into that stage
         for (int i = 0; i < 2; ++i) {
-            if (solves<SCANNERS>(job, c)) {
-                scratch.log_decay[2 * lane() + i] = log_decay[i];
-                scratch.beta[2 * lane() + i] = i ? beta.y : beta.x;
+            const int t = 2 * lane() + i;
+            const bool cut_off = P::PASS == BACKWARD && start_of<P>(job, c) + t >= job.end;
+            const float log_decay = cut_off ? LOG_OF_ZERO : sums.own[i];
+            const float own_beta = i ? beta.y : beta.x;
+            if (solves<P>(job, c)) scratch.log_decay[t] = log_decay, scratch.beta[t] = own_beta;
+            const float from_start = power_of_2(log_decay);
+            const float to_end = power_of_2(sums.total - sums.own[i]);
+            if constexpr (P::PASS == BACKWARD) {
+                control.of_output[t] = SCALE * from_start;
+                control.of_error[t] = -own_beta * from_start;
+                if (t == 0) control.total_decay = power_of_2(sums.total);
+            } else {
+                control.from_start[t] = from_start;
             }
-            control.from_start[2 * lane() + i] = power_of_2(log_decay[i]);
-            control.to_end[2 * lane() + i] = power_of_2(log_total - log_decay[i]);
+            control.to_end[t] = P::PASS == TRAINING ? own_beta * to_end : to_end;
         }
         arrive(control.loaded);
     }
 }
 
-template <int SCANNERS>
-INLINE void move_values(Shared<SCANNERS>& shared, const Arguments& args, Job job, int scanner) {
-    constexpr int STAGES = Plan<SCANNERS>::STAGES;
+template <class P>
+INLINE void move_values(Shared<P>& shared, const Arguments& args, Job job, int scanner) {
+    constexpr int STAGES = P::STAGES;
     const int column = job.head * DIM + (job.first_half + scanner) * 64;
     const int row_pieces = args.heads * DIM / 8;
     for (int c = 0; c < job.chunks + STAGES; ++c) {
         Tile& tile = shared.stages[c % STAGES].v[scanner];
-        Control& control = shared.controls[c % STAGES];
+        Control<P>& control = shared.controls[c % STAGES];
         if (c >= STAGES) {
             await(control.scanned, c / STAGES - 1);
-            const int start = job.begin + (c - STAGES) * CHUNK, live = job.end - start;
+            const int start = start_of<P>(job, c - STAGES), live = job.end - start;
             if (live < CHUNK) {  // A whole tile would reach into the next sequence.
                 uint4* output = args.output + size_t(start) * row_pieces + column / 8 + lane() % 8;
 #pragma unroll 2
                 for (int row = lane() / 8; row < live; row += 4)
                     output[row * row_pieces] = *piece(tile, row, lane() % 8);
+                if (P::PASS == BACKWARD) __syncwarp();  // the next fetch overwrites the tile
             } else if (lane() == 0) {
                 write_out(tile, args.o, start, column);
             }
         }
         if (c < job.chunks && lane() == 0) {
-            const int start = job.begin + c * CHUNK, sent = solves<SCANNERS>(job, c) ? 0 : 2;
+            const int start = start_of<P>(job, c), sent = solves<P>(job, c) ? 0 : 2;
             arrive_expecting(control.solved, (1 + sent) * sizeof(Tile));
             fetch(tile, args.v, start, column, control.solved);
         }

@@ -4,15 +4,17 @@
 //
 // Written transposed like this, each product's result is the next one's left operand, which the
 // tensor cores take from registers. So the chain from state to state never touches memory.
+//
+// In TRAINING, E holds each token's error without its beta, which P and the last factor have.
 #pragma once
 
 #include "layout.cuh"
 
 // One chunk. Rows are value channels, and the columns of `e` and `o` are tokens. The first products
 // need only q and k, so they start while the solver is still at work.
-template <int SCANNERS>
-INLINE void scan(float (&state)[64], Stage<SCANNERS>& stage, Control& control, Tile& v, int w,
-                 int round) {
+template <class P>
+INLINE void scan(float (&state)[64], Stage<P>& stage, Control<P>& control, Tile& v, int w,
+                 int round, const Arguments& args, SavedAt at) {
     float e[32], o[32];
     Block s[8], values[4], left[4], decayed[4];
     float4 from_start[4], to_end[4];
@@ -26,7 +28,7 @@ INLINE void scan(float (&state)[64], Stage<SCANNERS>& stage, Control& control, T
     };
 
     // Only a lone scanner has the registers to go on while `s` is in use.
-    constexpr bool LONE = SCANNERS == 1;
+    constexpr bool LONE = P::SCANNERS == 1;
     await(control.loaded, round);
     for (int i = 0; i < 8; ++i) s[i] = to_bfloat16(state + 8 * i);
     wgmma_begin();
@@ -36,6 +38,7 @@ INLINE void scan(float (&state)[64], Stage<SCANNERS>& stage, Control& control, T
     wgmma_begin();
     for (int i = 0; i < 8; ++i) wgmma(o, s[i], columns(stage.q, i), i > 0);
     wgmma_commit();
+    if (P::PASS == TRAINING) save(args.states[at.chunk].blocks[at.row], s);
     const float total_decay = control.from_start[CHUNK - 1];
     for (float& value : state) value *= total_decay;
     pin(state);
@@ -45,15 +48,12 @@ INLINE void scan(float (&state)[64], Stage<SCANNERS>& stage, Control& control, T
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
         float error[8];
-        for (int i = 0; i < 8; ++i) {
-            const uint32_t pair = values[j].pairs[i / 2];
-            const float value = __uint_as_float(i % 2 ? pair & 0xffff0000 : pair << 16);
-            error[i] = value - e[8 * j + i] * of_column(from_start[j], i);
-        }
+        for (int i = 0; i < 8; ++i)
+            error[i] = float_of(values[j], i) - e[8 * j + i] * of_column(from_start[j], i);
         left[j] = to_bfloat16(error);
     }
     wgmma_begin();
-    for (int j = 0; j < 4; ++j) wgmma(e, left[j], columns(&stage.t, j), j > 0);
+    for (int j = 0; j < 4; ++j) wgmma(e, left[j], columns(stage.t, j), j > 0);
     wgmma_commit();
 
     wgmma_wait<1>(), pin(o);
@@ -84,32 +84,6 @@ INLINE void scan(float (&state)[64], Stage<SCANNERS>& stage, Control& control, T
         store_flipped(transposed_block_at(v, w, j), to_bfloat16(scaled));
     }
     fence_async();
+    if (P::PASS == TRAINING) save(args.errors[at.chunk].blocks[at.row], left);
     wgmma_wait<0>(), pin(state);
-}
-
-template <int SCANNERS>
-INLINE void scan_sequence(Shared<SCANNERS>& shared, const Arguments& args, Job job, int scanner) {
-    constexpr int STAGES = Plan<SCANNERS>::STAGES;
-    const int w = warp() % 4, first_row = (job.first_half + scanner) * 64 + 16 * w;
-    const int first = ((job.sequence * args.heads + job.head) * DIM + first_row) * DIM;
-    float state[64];
-    for (int e = 0; e < 64; e += 2) {
-        const float2 pair =
-            *(const float2*)&args.initial_state[first + row_of(e) * DIM + column_of(e)];
-        state[e] = pair.x, state[e + 1] = pair.y;
-    }
-    for (unsigned c = 0; c < job.chunks; ++c) {
-        auto& stage = shared.stages[c % STAGES];
-        Control& control = shared.controls[c % STAGES];
-        scan(state, stage, control, stage.v[scanner], w, c / STAGES);
-        arrive(control.scanned);
-        if constexpr (Plan<SCANNERS>::BLOCKS > 1) {
-            __syncwarp();
-            if (!solves<SCANNERS>(job, c) && lane() == 0)
-                arrive(control.scanned_there, 1 - job.first_half);
-        }
-    }
-    for (int e = 0; e < 64; e += 2)
-        *(float2*)&args.final_state[first + row_of(e) * DIM + column_of(e)] =
-            {state[e], state[e + 1]};
 }

@@ -1,14 +1,22 @@
-// Solvers do all that needs no state:  T = (1/beta + tril(K Kᵀ ⊙ Γ, −1))⁻¹,  P = Q Kᵀ ⊙ Γ
+// Solvers do all that needs no state. With N = tril(K Kᵀ ⊙ Γ, −1):
+//
+//     INFERENCE  T = (1/beta + N)⁻¹    P = Q Kᵀ ⊙ Γ
+//     TRAINING   T = (1 + N beta)⁻¹    P = (Q Kᵀ ⊙ Γ) beta
+//     BACKWARD   T = (1 + beta N)⁻¹    P = SCALE Q Kᵀ ⊙ Γ
+//
+// The last two leave a factor beta out of T, so that beta's gradient needs no division.
 #pragma once
 
 #include "layout.cuh"
 
 // D = (1/beta − n)⁻¹ for the strictly lower part of a block n, by substitution in float32. A lane
-// solves for one row, and gives half of it: the same half that `block_at` points to.
+// solves for one row, and gives half of it: the same half that `block_at` points to. Without
+// `WITH_BETA` it is (1 − n)⁻¹.
+template <bool WITH_BETA>
 INLINE void invert_block(float (&half_row)[8], const float (&n)[8], const float* beta,
                          float (&rows)[16][16]) {
-    const float4 scales = at_columns(beta);
-    const float own = beta[lane() % 16];
+    const float4 scales = WITH_BETA ? at_columns(beta) : float4{1, 1, 1, 1};
+    const float own = WITH_BETA ? beta[lane() % 16] : 1.0f;
     for (int e = 0; e < 8; e += 2)
         *(float2*)&rows[row_of(e)][column_of(e)] = {n[e] * of_column(scales, e),
                                                     n[e + 1] * of_column(scales, e + 1)};
@@ -30,16 +38,17 @@ INLINE void invert_block(float (&half_row)[8], const float (&n)[8], const float*
 
 // Warp w makes rows 16 w to 16 w + 15 of T and P. Products of blocks run in float16, which has
 // three more bits than the bfloat16 of T; normalised keys keep every value near 1 or below.
-template <int SCANNERS>
-INLINE void solve(Stage<SCANNERS>& stage, int w, int barrier_id) {
+template <class P>
+INLINE void solve(Stage<P>& stage, int w, int barrier_id) {
     SolverScratch& scratch = stage.scratch;
     float kk[32], qk[32];
     wgmma_begin();
     for (int i = 0; i < 8; ++i) wgmma(kk, columns(stage.k, i), columns(stage.k, i), i > 0);
     for (int i = 0; i < 8; ++i) wgmma(qk, columns(stage.q, i), columns(stage.k, i), i > 0);
     wgmma_commit();
-    const float* log_decay = scratch.log_decay;
+    const float *log_decay = scratch.log_decay, *beta = scratch.beta;
     const float own[2] = {log_decay[16 * w + row_of(0)], log_decay[16 * w + row_of(2)]};
+    const float own_beta[2] = {beta[16 * w + row_of(0)], beta[16 * w + row_of(2)]};
     float4 next = at_columns(log_decay);
     wgmma_wait<0>(), pin(kk), pin(qk);
 
@@ -48,15 +57,17 @@ INLINE void solve(Stage<SCANNERS>& stage, int w, int barrier_id) {
     for (int j = 0; j < 4; ++j) {
         Block p = {};
         if (j <= w) {
-            const float4 earlier = next;
+            const float4 earlier = next, earlier_beta = at_columns(beta + 16 * j);
             if (j < 3) next = at_columns(log_decay + 16 * (j + 1));
             float scores[8];
 #pragma unroll
             for (int e = 0; e < 8; ++e) {
                 const float gap = own[e / 2 % 2] - of_column(earlier, e);
-                const float decay = j < w || column_of(e) <= row_of(e) ? power_of_2(gap) : 0.0f;
+                float decay = j < w || column_of(e) <= row_of(e) ? power_of_2(gap) : 0.0f;
+                if (P::PASS == TRAINING) decay *= of_column(earlier_beta, e);
                 diagonal[e] = -kk[8 * j + e] * decay;  // the last j leaves the diagonal block here
                 scores[e] = qk[8 * j + e] * decay;
+                if (P::PASS == BACKWARD) diagonal[e] *= own_beta[e / 2 % 2], scores[e] *= SCALE;
             }
             p = to_bfloat16(scores);
             if (j < w) store(block_at(scratch, w, j), to_half(diagonal));
@@ -67,7 +78,7 @@ INLINE void solve(Stage<SCANNERS>& stage, int w, int barrier_id) {
     // With D on the diagonal and N below it, T = (1 + U) D, where U = L + U L and L = D N. In this
     // form only four products wait for each other.
     float half_row[8], u[3][8] = {};
-    invert_block(half_row, diagonal, scratch.beta + 16 * w, scratch.diagonal[w].rows);
+    invert_block<P::PASS == INFERENCE>(half_row, diagonal, beta + 16 * w, scratch.diagonal[w].rows);
     *block_at(scratch, w, w) = as_piece(to_half(half_row));
     __syncwarp();
     const Block inverse = load(block_at(scratch, w, w));
@@ -80,7 +91,7 @@ INLINE void solve(Stage<SCANNERS>& stage, int w, int barrier_id) {
         if (j < w && w < 3) store(block_at(scratch, w, j), to_half(u[j]));
     sync_warpgroup(barrier_id);
 
-    Block t[4] = {};
+    Block t[4] = {}, low[4] = {};
 #pragma unroll
     for (int i = 2; i >= 0; --i) {
         if (i >= w) continue;
@@ -90,27 +101,36 @@ INLINE void solve(Stage<SCANNERS>& stage, int w, int barrier_id) {
         float product[8] = {};
         mma(product, left, load_flipped(block_at(scratch, i, i)));
         t[i] = to_bfloat16(product);
+        if (P::PASS == BACKWARD) low[i] = low_part(product, t[i]);
     }
     sync_warpgroup(barrier_id);  // T takes the scratch's place
 #pragma unroll
     for (int j = 0; j < 4; ++j)
-        if (j != w) store(block_at(stage.t, w, j), t[j]);
-    *block_at(stage.t, w, w) = as_piece(to_bfloat16(half_row));
+        if (j != w) store(block_at(stage.t[0], w, j), t[j]);
+    const Block on_diagonal = to_bfloat16(half_row);
+    *block_at(stage.t[0], w, w) = as_piece(on_diagonal);
+    if constexpr (P::PASS == BACKWARD) {
+#pragma unroll
+        for (int j = 0; j < 4; ++j)
+            if (j != w) store(block_at(stage.t[1], w, j), low[j]);
+        *block_at(stage.t[1], w, w) = as_piece(low_part(half_row, on_diagonal));
+    }
     fence_async();
 }
 
-template <int SCANNERS>
-INLINE void solve_sequence(Shared<SCANNERS>& shared, Job job, int solver) {
-    using P = Plan<SCANNERS>;
-    const int w = warp() % 4, first = job.first_half + solver * P::BLOCKS;
-    for (unsigned c = first; c < job.chunks; c += P::SOLVERS * P::BLOCKS) {
+template <class P>
+INLINE void solve_sequence(Shared<P>& shared, Job job, int solver) {
+    const int w = warp() % 4, first = first_solved<P>(job) + solver * P::CLUSTER;
+    for (unsigned c = first; c < job.chunks; c += P::SOLVERS * P::CLUSTER) {
         auto& stage = shared.stages[c % P::STAGES];
-        Control& control = shared.controls[c % P::STAGES];
+        Control<P>& control = shared.controls[c % P::STAGES];
+        // A barrier tells only two rounds apart, and the stage's last may be the other solver's.
+        if (P::STAGES % P::SOLVERS && c >= P::STAGES) await(control.scanned, c / P::STAGES - 1);
         await(control.loaded, c / P::STAGES);
         solve(stage, w, 1 + solver);
-        if constexpr (P::BLOCKS > 1) {
+        if constexpr (P::CLUSTER > 1) {
             sync_warpgroup(1 + solver);
-            const Tile& tile = w ? stage.t : stage.p;
+            const Tile& tile = w ? stage.t[0] : stage.p;
             if (w < 2 && lane() == 0) send(tile, control.solved, 1 - job.first_half);
         }
         arrive(control.solved);
