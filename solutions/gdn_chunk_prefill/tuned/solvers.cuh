@@ -124,7 +124,8 @@ INLINE void solve_sequence(Shared<P>& shared, Job job, int solver) {
     for (unsigned c = first; c < job.chunks; c += P::SOLVERS * P::CLUSTER) {
         auto& stage = shared.stages[c % P::STAGES];
         Control<P>& control = shared.controls[c % P::STAGES];
-        // A barrier tells only two rounds apart, and the stage's last may be the other solver's.
+        // A wait must not be two rounds ahead of its barrier. With an odd number of stages it could
+        // be, since the stage's previous chunk is the other solver's.
         if (P::STAGES % P::SOLVERS && c >= P::STAGES) await(control.scanned, c / P::STAGES - 1);
         await(control.loaded, c / P::STAGES);
         solve(stage, w, 1 + solver);
