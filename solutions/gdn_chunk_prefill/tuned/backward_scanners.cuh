@@ -4,8 +4,9 @@
 //     Fᵀ = (D Kᵀ e^(G_last − G) + dOᵀ P) T
 //     D  = e^G_last D + dOᵀ SCALE e^G Q − Fᵀ beta e^G K
 //
-// Where keys are nearly parallel, all tokens get nearly the same D k, which T then cancels. What
-// remains can be hundreds of times smaller, so each operand on that path has a high and a low part.
+// Where keys are nearly parallel, neighbouring tokens get nearly the same sum, and T cancels it.
+// What remains can be hundreds of times smaller, so the operands that lead to F, and from F back
+// to D, have a high and a low part.
 #pragma once
 
 #include "layout.cuh"
@@ -31,19 +32,17 @@ INLINE void scan_backwards(float (&dstate)[64], Stage<P>& stage, Control<P>& con
     for (float& value : dstate) value *= decay_of_chunk;
     pin(dstate);
 
-    // Only a lone scanner has the registers to go on while `high` and `low` are in use.
     await(control.solved, round);
-    if (P::SCANNERS > 1) wgmma_wait<0>();
     for (int j = 0; j < 4; ++j) incoming[j] = load_flipped(transposed_block_at(dout, w, j));
-    if (P::SCANNERS == 1) wgmma_wait<0>();
-    pin(f);
+    wgmma_wait<0>(), pin(f);
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
         const float4 to_end = at_columns(control.to_end + 16 * j);
         for (int i = 0; i < 8; ++i) f[8 * j + i] *= of_column(to_end, i);
     }
     pin(f), wgmma_begin();
-    for (int j = 0; j < 4; ++j) wgmma<BY_ROWS>(f, incoming[j], rows(&stage.p, j), true);
+    for (const Tile& p : stage.p)
+        for (int j = 0; j < 4; ++j) wgmma<BY_ROWS>(f, incoming[j], rows(&p, j), true);
     wgmma_commit();
 #pragma unroll
     for (int j = 0; j < 4; ++j) {

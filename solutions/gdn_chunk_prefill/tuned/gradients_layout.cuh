@@ -15,7 +15,6 @@ struct Item {
 struct Slot {
     Tile dout[2], derrors[2];  // dq and dk replace them on their way out
     SavedErrors errors;
-    Tile dp, dn;
 };
 
 struct SlotControl {
@@ -33,6 +32,7 @@ struct Workspace {
     Slot slots[2];
     SavedState state, dstate;
     Tile q[2], k[2];
+    Tile dp[2], dn[2];  // the high and the low part
     SlotControl controls[2];
     uint64_t states_loaded, states_done, keys_loaded, keys_done;  // barriers
 };

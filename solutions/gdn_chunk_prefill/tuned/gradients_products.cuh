@@ -8,6 +8,7 @@
 //
 // A token reads the state with e^G q and e^G k, and writes to it with e^−G k. So the gradient of
 // its G is q · dq + k · (as_reader − as_writer), which takes no further matrix product.
+// Where queries and keys are nearly parallel, dP and dN cancel in it, so each is kept in two parts.
 #pragma once
 
 #include "gradients_layout.cuh"
@@ -66,8 +67,16 @@ INLINE void write_sum(uint4* tensor, int key_heads, Item item, const float (&sum
     write_rows(tensor, key_heads, item.key_head, item, tiles, w, [](uint4 x, int) { return x; });
 }
 
-// dP, dN and dbeta.
-INLINE void score(Slot& slot, SlotControl& control, const GradientArguments& args, int w) {
+INLINE void store_parts(Tile (&parts)[2], int w, int j, const float* x) {
+    const Block high = to_bfloat16(x);
+    store(block_at(parts[0], w, j), high);
+    store(block_at(parts[1], w, j), low_part(x, high));
+}
+
+// dP, dN and dbeta of item n.
+INLINE void score(Workspace& shared, const GradientArguments& args, unsigned n, int w) {
+    Slot& slot = shared.slots[n % 2];
+    SlotControl& control = shared.controls[n % 2];
     float dp[32], dn[32];
     wgmma_begin();
     for (int i = 0; i < 8; ++i)
@@ -79,23 +88,23 @@ INLINE void score(Slot& slot, SlotControl& control, const GradientArguments& arg
     for (int i = 0; i < 2; ++i)
         log_decay[i] = control.log_decay[own_token(w, i)], beta[i] = control.beta[own_token(w, i)];
     wgmma_wait<0>(), pin(dp), pin(dn);
+    if (n > 0) await(shared.controls[(n - 1) % 2].done, (n - 1) / 2);  // with its dP and dN
 
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
         const float4 earlier = at_columns(control.log_decay + 16 * j);
         const float4 earlier_beta = at_columns(control.beta + 16 * j);
-        float p[8], n[8];
 #pragma unroll
         for (int e = 0; e < 8; ++e) {
             const int i = e / 2 % 2, distance = own_token(w, i) - 16 * j - column_of(e);
             const float decay = power_of_2(log_decay[i] - of_column(earlier, e));
             const float weight = decay * of_column(earlier_beta, e);
-            p[e] = distance >= 0 ? SCALE * weight * dp[8 * j + e] : 0.0f;
-            n[e] = distance > 0 ? -beta[i] * weight * dn[8 * j + e] : 0.0f;
             if (distance == 0) dbeta[i] = dn[8 * j + e];
+            dp[8 * j + e] = distance >= 0 ? SCALE * weight * dp[8 * j + e] : 0.0f;
+            dn[8 * j + e] = distance > 0 ? -beta[i] * weight * dn[8 * j + e] : 0.0f;
         }
-        store(block_at(slot.dp, w, j), to_bfloat16(p));
-        store(block_at(slot.dn, w, j), to_bfloat16(n));
+        store_parts(shared.dp, w, j, dp + 8 * j);
+        store_parts(shared.dn, w, j, dn + 8 * j);
     }
     fence_async();
     arrive(control.scored);
@@ -116,7 +125,7 @@ INLINE void query_gradients(Workspace& shared, const GradientArguments& args, in
         Slot& slot = shared.slots[n % 2];
         SlotControl& control = shared.controls[n % 2];
         await(control.loaded, n / 2);
-        score(slot, control, args, w);
+        score(shared, args, n, w);
 
         float own[64], factors[2], dlog[2] = {};
         await(shared.states_loaded, n);
@@ -132,8 +141,9 @@ INLINE void query_gradients(Workspace& shared, const GradientArguments& args, in
 
         await(control.scored, n / 2), await(shared.keys_loaded, pair);
         pin(own), wgmma_begin();
-        for (int j = 0; j < 4; ++j)
-            wgmma_wide<BY_COLUMNS>(own, columns(&slot.dp, j), rows(shared.k, j), true);
+        for (const Tile& dp : shared.dp)
+            for (int j = 0; j < 4; ++j)
+                wgmma_wide<BY_COLUMNS>(own, columns(&dp, j), rows(shared.k, j), true);
         wgmma_commit();
         wgmma_wait<0>(), pin(own);
         dot_rows(dlog, own, shared.q, w);
@@ -207,10 +217,14 @@ INLINE void key_gradients(Workspace& shared, const GradientArguments& args, int 
 
         await(control.scored, n / 2);
         pin(as_reader), pin(as_writer), wgmma_begin();
-        for (int j = 0; j < 4; ++j) {
-            wgmma_wide<BY_COLUMNS>(as_reader, columns(&slot.dn, j), rows(shared.k, j), true);
-            wgmma_wide<BY_ROWS>(as_writer, rows(&slot.dp, j), rows(shared.q, j), true);
-            wgmma_wide<BY_ROWS>(as_writer, rows(&slot.dn, j), rows(shared.k, j), true);
+#pragma unroll
+        for (int part = 0; part < 2; ++part) {
+            const Tile *dp = shared.dp + part, *dn = shared.dn + part;
+            for (int j = 0; j < 4; ++j) {
+                wgmma_wide<BY_COLUMNS>(as_reader, columns(dn, j), rows(shared.k, j), true);
+                wgmma_wide<BY_ROWS>(as_writer, rows(dp, j), rows(shared.q, j), true);
+                wgmma_wide<BY_ROWS>(as_writer, rows(dn, j), rows(shared.k, j), true);
+            }
         }
         wgmma_commit();
         const float of_warp = sum_over<32>(dlog_total[0] + dlog_total[1]);

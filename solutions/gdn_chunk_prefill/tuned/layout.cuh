@@ -12,13 +12,16 @@ constexpr int THREADS = 512;
 enum Pass { INFERENCE, TRAINING, BACKWARD };
 
 // A scanner is a warpgroup with 64 of the state's 128 rows. A block has both scanners of a head,
-// unless that would leave half the card idle. Then two blocks have the head. Going forwards they
-// are a cluster, and each solves every second chunk for both. That takes a fourth stage, for which
-// the backward pass has no room.
+// unless that would leave half the card idle. Then a cluster of two blocks has the head, and each
+// solves every second chunk for both.
+//
+// BACKWARD keeps the solver's results in two parts, a high and a low one. That leaves no room for a
+// second scanner, or for the fourth stage that a cluster needs, so its two blocks work apart.
 template <Pass WHICH, int COUNT>
 struct Plan {
     static constexpr Pass PASS = WHICH;
     static constexpr int SCANNERS = COUNT;
+    static constexpr int PARTS = PASS == BACKWARD ? 2 : 1;
     static constexpr int BLOCKS = 2 / SCANNERS;
     static constexpr int CLUSTER = PASS == BACKWARD ? 1 : BLOCKS;
     static constexpr int SOLVERS = 3 - SCANNERS;
@@ -36,11 +39,8 @@ struct SolverScratch {
 
 template <class P>
 struct Stage {
-    Tile q[2], k[2], v[P::SCANNERS], p;  // the output replaces v
-    union {
-        Tile t[P::PASS == BACKWARD ? 2 : 1];  // the inverse, and its low part
-        SolverScratch scratch;
-    };
+    Tile q[2], k[2], v[P::SCANNERS], p[P::PARTS];  // the output replaces v
+    union { Tile t[P::PARTS]; SolverScratch scratch; };
 };
 
 // What a scanner multiplies each token by.

@@ -64,7 +64,7 @@ INLINE void scan(float (&state)[64], Stage<P>& stage, Control<P>& control, Tile&
     wgmma_wait<0>(), pin(e);
     for (int j = 0; j < 4; ++j) left[j] = to_bfloat16(e + 8 * j);
     wgmma_begin();
-    for (int j = 0; j < 4; ++j) wgmma(o, left[j], columns(&stage.p, j), true);
+    for (int j = 0; j < 4; ++j) wgmma(o, left[j], columns(stage.p, j), true);
     wgmma_commit();
 #pragma unroll
     for (int j = 0; j < 4; ++j) {

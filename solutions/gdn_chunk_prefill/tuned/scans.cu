@@ -17,10 +17,10 @@ void scan_states(torch::Tensor q, torch::Tensor k, torch::Tensor v, torch::Tenso
 void scan_dstates(torch::Tensor q, torch::Tensor k, torch::Tensor dout, torch::Tensor g,
                   torch::Tensor beta, torch::Tensor dfinal, torch::Tensor cu_seqlens,
                   torch::Tensor chunk_offsets, torch::Tensor derrors, torch::Tensor dinitial,
-                  torch::Tensor dstates, int64_t processors) {
+                  torch::Tensor dstates) {
     cudaSetDevice(q.get_device());  // `tile_map` needs a context, which autograd's thread may lack
     Arguments args = arguments(q, k, dout, g, beta, dfinal, cu_seqlens, derrors, dinitial);
     args.chunk_offsets = chunk_offsets.data_ptr<int>();
     args.states = (SavedState*)dstates.data_ptr();
-    launch<BACKWARD>(args, dfinal.size(0), processors);
+    launch_plan<Plan<BACKWARD, 1>>(args, dfinal.size(0));
 }

@@ -57,8 +57,7 @@ class DeltaRule(torch.autograd.Function):
         dout, dfinal = dout.contiguous(), dfinal.contiguous()
         dv, dinitial, dstates = map(torch.empty_like, (dout, dfinal, states))
         training.scan_dstates(
-            *(q, k, dout, g, beta, dfinal, cu_seqlens, chunk_offsets),
-            *(dv, dinitial, dstates, ctx.processors),
+            q, k, dout, g, beta, dfinal, cu_seqlens, chunk_offsets, dv, dinitial, dstates
         )
         dq, dk, dg, dbeta = map(torch.empty_like, (q, k, g, beta))
         training.gradients(

@@ -55,7 +55,7 @@ INLINE void solve(Stage<P>& stage, int w, int barrier_id) {
     float diagonal[8];
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-        Block p = {};
+        Block p = {}, p_low = {};
         if (j <= w) {
             const float4 earlier = next, earlier_beta = at_columns(beta + 16 * j);
             if (j < 3) next = at_columns(log_decay + 16 * (j + 1));
@@ -70,9 +70,11 @@ INLINE void solve(Stage<P>& stage, int w, int barrier_id) {
                 if (P::PASS == BACKWARD) diagonal[e] *= own_beta[e / 2 % 2], scores[e] *= SCALE;
             }
             p = to_bfloat16(scores);
+            if (P::PARTS > 1) p_low = low_part(scores, p);
             if (j < w) store(block_at(scratch, w, j), to_half(diagonal));
         }
-        store(block_at(stage.p, w, j), p);
+        store(block_at(stage.p[0], w, j), p);
+        if constexpr (P::PARTS > 1) store(block_at(stage.p[1], w, j), p_low);
     }
 
     // With D on the diagonal and N below it, T = (1 + U) D, where U = L + U L and L = D N. In this
@@ -91,7 +93,7 @@ INLINE void solve(Stage<P>& stage, int w, int barrier_id) {
         if (j < w && w < 3) store(block_at(scratch, w, j), to_half(u[j]));
     sync_warpgroup(barrier_id);
 
-    Block t[4] = {}, low[4] = {};
+    Block t[4] = {}, t_low[4] = {};
 #pragma unroll
     for (int i = 2; i >= 0; --i) {
         if (i >= w) continue;
@@ -101,7 +103,7 @@ INLINE void solve(Stage<P>& stage, int w, int barrier_id) {
         float product[8] = {};
         mma(product, left, load_flipped(block_at(scratch, i, i)));
         t[i] = to_bfloat16(product);
-        if (P::PASS == BACKWARD) low[i] = low_part(product, t[i]);
+        if (P::PARTS > 1) t_low[i] = low_part(product, t[i]);
     }
     sync_warpgroup(barrier_id);  // T takes the scratch's place
 #pragma unroll
@@ -109,10 +111,10 @@ INLINE void solve(Stage<P>& stage, int w, int barrier_id) {
         if (j != w) store(block_at(stage.t[0], w, j), t[j]);
     const Block on_diagonal = to_bfloat16(half_row);
     *block_at(stage.t[0], w, w) = as_piece(on_diagonal);
-    if constexpr (P::PASS == BACKWARD) {
+    if constexpr (P::PARTS > 1) {
 #pragma unroll
         for (int j = 0; j < 4; ++j)
-            if (j != w) store(block_at(stage.t[1], w, j), low[j]);
+            if (j != w) store(block_at(stage.t[1], w, j), t_low[j]);
         *block_at(stage.t[1], w, w) = as_piece(low_part(half_row, on_diagonal));
     }
     fence_async();
@@ -131,7 +133,7 @@ INLINE void solve_sequence(Shared<P>& shared, Job job, int solver) {
         solve(stage, w, 1 + solver);
         if constexpr (P::CLUSTER > 1) {
             sync_warpgroup(1 + solver);
-            const Tile& tile = w ? stage.t[0] : stage.p;
+            const Tile& tile = w ? stage.t[0] : stage.p[0];
             if (w < 2 && lane() == 0) send(tile, control.solved, 1 - job.first_half);
         }
         arrive(control.solved);

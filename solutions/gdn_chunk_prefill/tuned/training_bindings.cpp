@@ -7,7 +7,7 @@ void scan_states(torch::Tensor q, torch::Tensor k, torch::Tensor v, torch::Tenso
 void scan_dstates(torch::Tensor q, torch::Tensor k, torch::Tensor dout, torch::Tensor g,
                   torch::Tensor beta, torch::Tensor dfinal, torch::Tensor cu_seqlens,
                   torch::Tensor chunk_offsets, torch::Tensor derrors, torch::Tensor dinitial,
-                  torch::Tensor dstates, int64_t processors);
+                  torch::Tensor dstates);
 void gradients(torch::Tensor q, torch::Tensor k, torch::Tensor dout, torch::Tensor g,
                torch::Tensor beta, torch::Tensor cu_seqlens, torch::Tensor chunk_indices,
                torch::Tensor chunk_offsets, torch::Tensor states, torch::Tensor dstates,
