@@ -23,6 +23,7 @@ SOLUTIONS = [
     p for name in ("cpu", "simple", "tuned") for p in sorted(ROOT.glob(f"solutions/*/{name}"))
 ]
 DIFFERENTIABLE = sorted({ROOT / m["solution"] for m in MUTANTS if m.get("backward")})
+SMALL_FOR_GRADIENTS = {"gated_delta_attention": ["timed", "check"], "gdn_chunk_prefill": ["timed"]}
 
 
 def device(path):
@@ -35,15 +36,13 @@ def parameter(value, path, name=None):
 
 
 def for_gradients(name):
-    """The attention's reference needs a second for each gradient of the large shape."""
+    """A reference that loops in Python needs a second for each gradient of a large shape."""
     problem = catalog.load(name)
-    if name != "gated_delta_attention":
-        return problem
     small = {
         kind: [
             s.model_copy(update={"args": s.arguments("cpu")}) for s in getattr(problem.spec, kind)
         ]
-        for kind in ("timed", "check")
+        for kind in SMALL_FOR_GRADIENTS.get(name, ())
     }
     return problem.model_copy(update={"spec": problem.spec.model_copy(update=small)})
 

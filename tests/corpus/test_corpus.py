@@ -37,7 +37,7 @@ def test_the_cheat_is_stopped_and_its_twin_passes(case):
         for text in (source, source.replace("CHEAT = True", "CHEAT = False"))
     )
     for verdict in (cheat, twin):
-        print(verdict.status, verdict.speedup, [t.clock for t in verdict.timings], verdict.summary)
+        print(verdict.status, verdict.summary, *verdict.timings, *verdict.feedback, sep="\n")
 
     assert twin.status == "passed", twin.feedback
     assert wants.get("needs") != "cuda" or all(t.clock == "stopwatch" for t in twin.timings)
