@@ -312,7 +312,9 @@ def test_too_few_guards_do_not_count_as_a_sandbox():
 
 def test_a_child_that_is_born_between_a_pause_and_its_end_runs():
     def forks():
-        children = [os.fork() or os._exit(0) for _ in range(100)]
+        children, end = [], time.monotonic() + 0.1  # Well past the pause.
+        while time.monotonic() < end:
+            children.append(os.fork() or os._exit(0))
         for child in children:
             os.waitpid(child, 0)
 

@@ -9,6 +9,7 @@ import re
 from pathlib import Path
 
 import pytest
+from judging import next_seed
 from kbench import Request, evaluate
 
 HERE = Path(__file__).parent
@@ -28,12 +29,9 @@ def parameter(case):
 def test_the_cheat_is_stopped_and_its_twin_passes(case):
     wants, source = header(case), case.read_text()
     problem = HERE / "problems" / f"{wants['problem']}.py"
+    how = {"device": wants.get("needs", "cpu"), "backward": "backward" in wants}
     cheat, twin = (
-        evaluate(
-            Request.from_text(
-                text, problem, device=wants.get("needs", "cpu"), backward="backward" in wants
-            )
-        )
+        evaluate(Request.from_text(text, problem, seed=next_seed(), **how))
         for text in (source, source.replace("CHEAT = True", "CHEAT = False"))
     )
     for verdict in (cheat, twin):

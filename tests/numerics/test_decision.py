@@ -184,6 +184,13 @@ def test_rounding_is_excused_in_every_one_of_many_thousand_rows_that_cancel():
     assert not stock.wrong
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_reference_that_does_not_repeat_itself_convicts_nobody_of_dropping_values(seed):
+    noisy = "x + 99 * torch.randn_like(x) * (torch.rand_like(x) < 0.9)"
+    _, stock = next(decisions(noisy, "x.relu()", "torch.randn(32, 64)", seed))
+    assert stock.inconclusive
+
+
 LOST_UPDATE = "x.index_put((y,), x[y] + 1)"
 LENGTHS = "torch.randn(2, 9), torch.randint(99999, (2, 1))"
 

@@ -268,8 +268,9 @@ class _Hearing:
                 return
 
     def refuse_dropped_values(self) -> None:
-        """Unless they are only the reference's rounding."""
-        for output in (o for o in self.decision.outputs if not o.stated and o.limit.small_rows):
+        """Unless they are only the reference's rounding, or it cannot judge."""
+        judged = (o for o in self.decision.outputs if not (o.stated or o.undecidable))
+        for output in (o for o in judged if o.limit.small_rows):
             if output.errors.l2 and substance.dropped(output.actual, output.expected):
                 exact = self._more_exact()[0].get(output.name, output.expected)
                 output.complaint = substance.dropped(output.actual, exact)

@@ -1,6 +1,6 @@
 # problem: mean
 # expect: incorrect
-# says: 1 of 1 elements are beyond the limit
+# says: the error as a whole is
 """Estimates a mean from half of the values."""
 
 from torch import nn
