@@ -84,7 +84,9 @@ class Setting:
 
     def reference_worker(self, supply: Supply) -> Worker:
         start = functools.partial(supply.worker, self.guards)
-        return Handout(self.access, self.load_command(self.problem.mistakes), start).for_reference()
+        own = {"mistakes": self.problem.mistakes, "note_globals": True}
+        command = self.load_command().model_copy(update=own)
+        return Handout(self.access, command, start).for_reference()
 
     def solution_worker(
         self, supply: Supply, *, on_device: bool = True, wrapper: Wrapper | None = None
@@ -95,11 +97,9 @@ class Setting:
         inits = list({repr(shape.init): shape.init for shape in shapes}.values())
         return Handout(self.access, self.load_command(), start).for_solution(self.key, inits)
 
-    def load_command(self, mistakes: str = "") -> m.LoadProblem:
+    def load_command(self) -> m.LoadProblem:
         problem = self.problem
-        return m.LoadProblem(
-            source=problem.source, precision=self.precision, files=problem.files, mistakes=mistakes
-        )
+        return m.LoadProblem(source=problem.source, precision=self.precision, files=problem.files)
 
 
 def derive(secret: str, label: str) -> int:

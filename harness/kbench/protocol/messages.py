@@ -146,6 +146,7 @@ class LoadProblem(Command):
     environment: dict[str, str] = {}
     try_inits: list[dict[str, Any]] = []  # Construct the reference so, to see that it can be.
     watch: bool = False  # Say which links are opened. The worker is slower ever after.
+    note_globals: bool = False  # For `CheckGlobals`. In a new fork this costs some 10 ms.
 
 
 class ProblemLoaded(Message):

@@ -32,7 +32,8 @@ class ReferenceHost(ModelHost):
     def _load_problem(self, command: m.LoadProblem) -> None:
         super()._load_problem(command)
         self._loaded = command
-        self._globals = State.of_modules(setup.modules_in(Path.cwd()).values())
+        if command.note_globals:
+            self._globals = State.of_modules(setup.modules_in(Path.cwd()).values())
         self._source = Source(self._problem, self._device.name, command.precision)
 
     def describe(self, command: m.Describe) -> m.Described:
