@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from judging import codes, eventually, module, next_seed, request, solution, words
 from kbench import Problem, evaluate
 from kbench.client import launcher
+from kbench.devices import cards
 from kbench.worker import tuning
 
 pytest.importorskip("triton")
@@ -84,7 +85,8 @@ def daemon_that_knows_a_card(tmp_path_factory):
         return [*start, program.replace("from kbench", card + "from kbench")]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("KBENCH_LOCKS", str(tmp_path_factory.mktemp("locks")))
+        if not cards.gpus():  # On a GPU it must take turns, or it disturbs other tests' timings.
+            patch.setenv("KBENCH_LOCKS", str(tmp_path_factory.mktemp("locks")))
         patch.setenv("KBENCH_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setattr(launcher, "python_command", command)
         yield
