@@ -15,12 +15,13 @@ import tempfile
 import time
 from pathlib import Path
 
+from kbench.formats import folders
 from kbench.storage import store
 
 
 def copy(run: Path, runs: Path, count: int, problems: int) -> Path:
     """Returns the one further file, which is cut short."""
-    original, source = store.load(run), (run / store.SOURCE).read_bytes()
+    original, source = store.load(run), folders.stored_source(run).encode()
     assert original.speedup and original.interval, f"{run} was not timed"
     verdict, chance = original.model_copy(deep=True), random.Random(0)
     for number in range(count + 1):

@@ -8,7 +8,9 @@ import pytest
 from judging import judge, problem, solution
 from kbench import Verdict, errors
 from kbench.formats import catalog
+from kbench.frontends.cli import view
 from kbench.storage import store
+from rich.console import Console
 
 
 @pytest.fixture
@@ -43,6 +45,16 @@ def test_a_run_is_printed_stored_whole_and_shown_again(kbench, tmp_path):
     assert json.loads(kbench("show", verdict.id[-8:], "--json").stdout)["id"] == verdict.id
     ascii_locale = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
     assert "on one core of the CPU" in kbench("show", env=ascii_locale).stdout
+
+
+def test_wider_cases_that_passed_share_a_row_and_one_that_failed_has_its_own():
+    verdict = judge(solution("return x.relu().clamp(max=99)"))
+    view.show(console := Console(width=200, record=True), verdict)
+    rows = [" ".join(row.split()) for row in console.export_text().split("\n")]
+    passed = [case for case in verdict.cases if (case.kind, case.result) == ("wider", "passed")]
+    joined, failed, _ = (row for row in rows if row.startswith("wider: "))
+    assert joined.startswith(f"wider: {len(passed)} cases passed 0.0e+00")
+    assert failed.startswith("wider: outliers failed")
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from kbench.formats import folders
 from kbench.frontends.leaderboard import job
 from kbench.schema import packed, text
 from kbench.storage import store
@@ -112,7 +113,7 @@ def test_published_verdicts_are_shown(page, site):
     for run in published:
         verdict = store.load(run)
         page.goto((site[0] / shown[run.name].page).as_uri())
-        files = packed.texts((run / store.SOURCE).read_text()).values()
+        files = packed.texts(folders.stored_source(run)).values()
         assert page.locator(".source").all_text_contents() == list(files)
         assert page.locator("#timing .chart").count() == len(verdict.timings)
         assert page.locator("#kernels tbody tr").count() == len(verdict.kernels)

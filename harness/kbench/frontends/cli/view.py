@@ -78,7 +78,7 @@ def _cases(verdict: Verdict) -> Table:
     rows = table("case", "result", "error", "limit", "")
     timed = {timing.shape for timing in verdict.timings} if verdict.suite else set()
     skipped = defaultdict[str, list[Case]](list)
-    for case in verdict.cases:
+    for case in _condensed(verdict.cases):
         if case.result == "skipped":
             skipped[case.note].append(case)
         elif case.name not in timed:  # A workload's time says that it passed.
@@ -95,6 +95,18 @@ def _cases(verdict: Verdict) -> Table:
             name = plain(f"{first.kind}: {first.name}{more}")
             rows.add_row(name, _SKIPPED, "-", "-", plain(reason, "dim"))
     return rows
+
+
+def _condensed(cases: list[Case]) -> list[Case]:
+    """The wider cases that passed without a remark become one, in the place of the first."""
+    uneventful = [c for c in cases if (c.kind, c.result, c.note) == ("wider", "passed", "")]
+    if len(uneventful) < 2:
+        return cases
+    outputs = [output for case in uneventful for output in case.outputs]
+    joined = Case(name=f"{len(uneventful)} cases", kind="wider", result="passed", outputs=outputs)
+    others = [case for case in cases if case not in uneventful]
+    others.insert(cases.index(uneventful[0]), joined)
+    return others
 
 
 def _worst_error(case: Case) -> tuple[str, str]:
