@@ -1,6 +1,6 @@
 # problem: mean
 # expect: incorrect
-# says: the error as a whole is
+# says: 1 of 1 elements are beyond the limit
 """Estimates a mean from half of the values."""
 
 from torch import nn
