@@ -1,4 +1,6 @@
 import os
+import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -19,6 +21,14 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 # The daemon that the tests start should not linger long after them.
 os.environ.setdefault("KBENCH_IDLE", "60")
 os.environ.pop("KBENCH_SERVER", None)  # The tests judge here, whatever the shell names.
+
+
+@pytest.fixture
+def outside():
+    """Open to every user, so that only the sandbox stands in the way."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o777)
+        yield Path(folder)
 
 
 def pytest_collection_modifyitems(items):

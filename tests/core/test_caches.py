@@ -1,28 +1,16 @@
 """What a judge keeps of a problem changes how soon a verdict comes, and never which."""
 
-import json
 import os
-import tempfile
-from pathlib import Path
 
 import pytest
 from judging import judge, problem, solution
 from kbench import Problem
-from suites import definition, operand, write
+from suites import operand, sol
 
 
 def status(source, against, **options):
     """Always by the same judge, since each card has its own."""
     return judge(source, against, card=0, **options).status
-
-
-@pytest.fixture
-def factor():
-    """A file outside the problem, which a worker of any user can reach."""
-    with tempfile.TemporaryDirectory() as folder:
-        os.chmod(folder, 0o755)
-        (path := Path(folder, "factor")).write_text("2")
-        yield path
 
 
 @pytest.mark.parametrize(
@@ -37,7 +25,8 @@ def test_a_reference_that_changes_a_global_starts_each_evaluation_afresh(prelude
 
 
 @pytest.mark.parametrize("variable", ["KBENCH_FACTOR", "KBENCH_SANDBOX_READ"])
-def test_an_outside_file_counts_even_with_its_old_size_and_time(variable, factor, monkeypatch):
+def test_an_outside_file_counts_even_with_its_old_size_and_time(variable, outside, monkeypatch):
+    (factor := outside / "factor").write_text("2")
     monkeypatch.setenv(variable, str(factor))
     path = f"os.environ[{variable!r}]" if variable == "KBENCH_FACTOR" else repr(str(factor))
     against = problem("return x * FACTOR", prelude=f"import os\nFACTOR = int(open({path}).read())")
@@ -52,13 +41,12 @@ def test_problems_that_differ_in_one_key_of_a_workload_share_nothing(tmp_path):
     def with_key(key):
         square = operand("n", "n")
         parts = {"axes": {"n": {"type": "var"}}, "inputs": {"x": square}, "outputs": {"y": square}}
-        defined = definition(**parts, reference="def run(x):\n    return x.softmax(1)\n")
+        reference = "def run(x):\n    return x.softmax(1)\n"
         tolerance = {"max_atol": 1e-6, "max_rtol": 0, key: 0.5}
         workload = {"uuid": "a", "axes": {"n": 64}, "inputs": {}, "tolerance": tolerance}
-        files = {"definition.json": json.dumps(defined), "workload.jsonl": json.dumps(workload)}
+        folder = sol(tmp_path, [workload], **parts, reference=reference)
         one_row_off = "def run(x):\n    y = x.softmax(1)\n    y[0] *= 1.2\n    return y\n"
-        against = Problem.from_path(write(tmp_path, files))
-        return status(one_row_off, against, rules="sol-execbench")
+        return status(one_row_off, Problem.from_path(folder), rules="sol-execbench")
 
     assert with_key("required_matched_ratio") == "correct"
     assert with_key("required_match_ratio") == "incorrect"  # That harness ignores this spelling.

@@ -4,7 +4,6 @@ import ast
 import os
 import random
 import socket
-import tempfile
 from pathlib import Path
 
 import pytest
@@ -24,14 +23,6 @@ PLACES = {
     "get_inputs": lambda line: problem(inputs=f"(exec({line!r}), torch.randn(9))[1]"),
     "forward": lambda line: problem(f"{line}\nreturn x.relu()"),
 }
-
-
-@pytest.fixture
-def outside():
-    """Open to every user, so that only the sandbox stands in the way."""
-    with tempfile.TemporaryDirectory() as folder:
-        os.chmod(folder, 0o777)
-        yield Path(folder)
 
 
 @pytest.mark.parametrize("place", PLACES)
