@@ -1,6 +1,9 @@
 """Statistics, and the rule for which clock stands, on plain numbers."""
 
+import itertools
 import random
+import subprocess
+import sys
 from dataclasses import replace
 from statistics import median
 from types import SimpleNamespace
@@ -10,7 +13,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from judging import codes, judge, problem, solution
+from judging import codes, judge, problem, solution, words
+from kbench import Request, evaluate
 from kbench.devices.base import Patience, Reading, Slack
 from kbench.judge.clocks import agreement, host, stopping
 from kbench.judge.clocks.agreement import NullCallOverhead, Pair, Samples
@@ -346,6 +350,59 @@ def test_a_solution_that_dawdles_on_the_host_gains_nothing():
     )
     assert "host_bound" in codes(slow) and "host_bound" not in codes(quick)
     assert slow.timings[0].loop_speedup < 0.5 and slow.speedup < 0.5 < quick.speedup
+
+
+@pytest.mark.parametrize(
+    ("clock", "with_solution", "without", "busy"),
+    [
+        ("stopwatch", True, [], False),
+        ("stopwatch", False, [False], True),
+        ("stopwatch", False, [True], False),  # The solution's own kernel ran on.
+        ("judge", True, [True, False, False], True),  # One that pauses.
+        ("judge", True, [True, True, False], False),
+    ],
+)
+def test_a_program_that_starts_during_a_timing_is_noticed(clock, with_solution, without, busy):
+    left, probes = mock.Mock(), itertools.cycle(without)
+    card = mock.Mock()
+    card.clock.device_is_idle = lambda: next(probes) if left.forget.called else with_solution
+    kept = agreement.Baseline(EMPTY, Samples(), 0, 0, disturbed=False)
+    prepared = SimpleNamespace(card=card, baselines={"default": kept})
+    timed = SimpleNamespace(timing=SimpleNamespace(clock=clock))
+    remarks = figures.late_company(prepared, left, [timed])
+    assert [remark.code for remark in remarks] == (["card_busy"] if busy else [])
+    assert prepared.baselines["default"].disturbed == busy
+
+
+HOG = """
+import time, torch
+square = torch.randn(8192, 8192, device="cuda")
+print((square @ square).sum().item(), flush=True)
+input()
+time.sleep(0.3)
+while True:
+    (square @ square @ square).sum().item()
+"""
+
+
+@pytest.mark.gpu
+def test_a_real_program_that_starts_during_a_timing_is_noticed():
+    slow = solution("__import__('time').sleep(0.15)\nreturn x.relu()")
+    request = Request.from_text(slow, problem(), device="cuda")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", HOG], **pipes) as hog:
+
+        def start_hog(stage, detail):
+            if stage == "time":
+                print(file=hog.stdin, flush=True)
+
+        try:
+            hog.stdout.readline()
+            assert "card_busy" not in codes(evaluate(request))
+            verdict = evaluate(request, progress=start_hog)
+        finally:
+            hog.kill()
+    assert "card_busy" in codes(verdict) and "idle after the timing" in words(verdict)
 
 
 def test_a_kernel_for_another_shape_gets_no_warning():

@@ -69,7 +69,8 @@ def _run_stages(job: Job, found: Results, held: ExitStack) -> None:
         enter("time")
         rounds = ahead.answer(checks)
         alone = held.enter_context(found.card_alone)
-        found.remarks += alone.enter_context(baseline.card_alone(problem, rounds))
+        busy = alone.enter_context(baseline.card_alone(problem, rounds))
+        found.remarks += busy
         shapes = problem.problem.timed
         measured = [
             measure.measure(checks, shape, len(shapes) - n, rounds.get(shape.name, 0))
@@ -80,6 +81,8 @@ def _run_stages(job: Job, found: Results, held: ExitStack) -> None:
         for m in measured:
             claims = checks.stock[m.shape.name]
             found.figures.append(figures.conclude(problem, solution, m, claims, options.baselines))
+        if not busy:
+            found.remarks += figures.late_company(problem, solution, found.figures)
 
 
 @contextlib.contextmanager

@@ -20,6 +20,7 @@ from kbench.schema.verdict import Baseline as BaselineName
 from kbench.schema.verdict import Feedback
 
 _CALLS, _BUDGET_S = 12, 0.1
+_LATE_PROBES = 21  # A program must be seen in most, since fewer rounds move no median.
 _INDICES = (torch.int32, torch.int64)
 
 
@@ -32,9 +33,25 @@ def card_alone(problem: PreparedProblem, rounds: Mapping[str, int]) -> Iterator[
         problem.card.alone(own_solution_too=not is_prepared(problem)) as idle,
     ):
         _prepare(problem, rounds, idle=idle)
-        message = "The card did not seem idle before the timing, so the times may be disturbed."
-        hint = "End other programs that use it, and leave no kernel running after forward returns."
-        yield [] if idle else [warning("card_busy", message, hint)]
+        yield [] if idle else [_busy("before")]
+
+
+def others_on_the_card(problem: PreparedProblem) -> list[Feedback]:
+    """After a timing, once the solution has left. The kept times may be of that timing too."""
+    idle = sum(problem.card.clock.device_is_idle() for _ in range(_LATE_PROBES))
+    if idle > _LATE_PROBES / 2:
+        return []
+    for name, known in problem.baselines.items():
+        problem.baselines[name] = replace(known, disturbed=True)
+    return [_busy("after")]
+
+
+def _busy(when: str) -> Feedback:
+    return warning(
+        "card_busy",
+        f"The card did not seem idle {when} the timing, so the times may be disturbed.",
+        "End other programs that use it, and leave no kernel running after forward returns.",
+    )
 
 
 def _prepare(problem: PreparedProblem, rounds: Mapping[str, int], *, idle: bool) -> None:

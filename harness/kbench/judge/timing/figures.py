@@ -94,6 +94,17 @@ def conclude(
     return Figures(timing, remarks + failures, unconfirmed)
 
 
+def late_company(
+    problem: PreparedProblem, solution: RemoteModel, concluded: list[Figures]
+) -> list[Feedback]:
+    """A warning if another program has begun to use the card. The solution may be ended here."""
+    agreed = all(figures.timing.clock == "stopwatch" for figures in concluded)
+    if agreed and problem.card.clock.device_is_idle():
+        return []
+    _dismiss(solution)
+    return baseline.others_on_the_card(problem)
+
+
 def floor_us(
     clock: Clock, known: agreement.Baseline, flops: float | None, times: Pair
 ) -> float | None:
