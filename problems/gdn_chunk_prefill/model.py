@@ -75,12 +75,13 @@ def delta_rule(
     scores = (q @ k.mT) * between
     q_from_start = log_decay.exp() * q
     k_to_end = (log_total - log_decay).exp() * k
-    out = torch.empty_like(v)
-    for c in range(len(q)):
-        e = u[c] - w[c] @ state.mT
-        out[c] = q_from_start[c] @ state.mT + scores[c] @ e
-        state = log_total[c].exp() * state + e.mT @ k_to_end[c]
-    return out * q.shape[-1] ** -0.5, state
+    out = [v[:0]]  # Indexing by the chunk would make the backward pass quadratic.
+    chunks = zip(u, w, q_from_start, scores, log_total.exp(), k_to_end, strict=True)
+    for u_c, w_c, q_c, scores_c, decay_c, k_c in chunks:
+        e = u_c - w_c @ state.mT
+        out.append((q_c @ state.mT + scores_c @ e)[None])
+        state = decay_c * state + e.mT @ k_c
+    return torch.cat(out) * q.shape[-1] ** -0.5, state
 
 
 def chunk_tables(lengths: Sequence[int], spare_rows: bool) -> list[Tensor]:
