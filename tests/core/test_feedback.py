@@ -121,7 +121,7 @@ def test_a_long_serial_sum_is_taken_for_rounding():
     parts, inputs = {"arguments": "a, b"}, "torch.rand(8, 1 << 20), torch.rand(1 << 20, 1)"
     serial = "return torch.from_numpy((a * b.T).numpy().cumsum(1)[:, -1:].copy())"
     verdict = judge(solution(serial, **parts), problem("return a @ b", inputs, **parts))
-    assert "1,048,576 terms are added one by one" in verdict.summary
+    assert "a sum of 1,048,576 terms" in verdict.summary and "one by one" in words(verdict)
     assert "factor" not in verdict.summary
 
 
@@ -170,12 +170,17 @@ def border(y):
         (lambda y: y * (torch.arange(64) < 16), {}, "exactly 0", "small"),
         (lambda y: torch.randn_like(y) / 1000, {}, "", "times"),
         (lambda y: y + torch.eye(64), {}, "within 0 of the diagonal", "small"),
-        (lambda y: y.put(torch.arange(64, 4096), torch.randn(4032)), {}, "is right", "small"),
+        (
+            lambda y: y.put(torch.arange(64, 4096), torch.randn(4032)),
+            {},
+            "begin at index 1",
+            "small",
+        ),
         (lambda y: y.put(torch.arange(40, 4096), torch.randn(4056)), {}, "first 40 elem", "row"),
-        (lambda y: y.flip(1) * (torch.arange(64) < 8)[:, None], {}, "last 3,584 elements", "small"),
+        (lambda y: y.flip(1) * (torch.arange(64) < 8)[:, None], {}, "3,584 of the wrong", "small"),
         (lambda y: y.put(torch.arange(2, 14), torch.randn(12)), {"shape": (8, 2)}, "", "tail"),
         (diagonal_tiles, {"shape": (128, 128)}, "within 15 of the diagonal", "chunks"),
-        (lambda y: y.flip(0) + 1e-2 * torch.randn_like(y), {"offset": 150}, "all near 150", "prec"),
+        (lambda y: y.flip(0) + 1e-2 * torch.randn_like(y), {"offset": 150}, "mean, 150", "prec"),
         (lambda y: torch.randn_like(y) / 9 - 30, {"offset": 50}, "", "times"),
         (border, {"shape": (2, 3, 16, 16)}, "border of width 1", "small"),
     ],
@@ -273,9 +278,16 @@ def test_a_places_hint_gives_way_to_a_mistake_that_gives_the_same():
     assert "If that is not it: Check the strides" in hint
 
 
+def test_values_that_are_the_same_in_every_call_are_not_called_stale():
+    table = "y = torch.arange(2048.0)\ny[1] = {}\nreturn y"
+    late = "self.calls += 1\n" + table.format("x.sum() + 999 * (self.calls > 1)")
+    verdict = judge(solution(late, init="self.calls = 0"), problem(table.format("x.sum()")))
+    assert "Only this one element" in words(verdict) and "its answer to" not in words(verdict)
+
+
 def test_a_few_wrong_rows_are_not_taken_for_all_after_the_first():
     verdict = judge(solution("y = x.relu()\ny[[8, 21]] = 5\nreturn y"))
-    assert verdict.status == "incorrect" and "but no more" not in words(verdict)
+    assert verdict.status == "incorrect" and "errors begin" not in words(verdict)
 
 
 @pytest.mark.parametrize(

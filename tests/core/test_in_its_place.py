@@ -187,9 +187,9 @@ def test_a_result_that_is_cached_by_address_is_named(device):
         assert "had the same address" in verdict.summary
 
 
-def test_an_overflow_is_named():
+def test_nan_on_large_values_alone_points_to_an_overflow():
     source = solution("return x.exp() / x.exp().sum(1, True)")
-    assert "It overflows" in judge(source, problem("return x.softmax(1)")).summary
+    assert "check for an overflow" in words(judge(source, problem("return x.softmax(1)")))
 
 
 @pytest.mark.parametrize("wider_inputs", [True, False])

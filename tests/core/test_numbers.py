@@ -172,7 +172,7 @@ def test_feedback_tells_a_lost_state_that_fades_from_a_wrong_tile(length, lost, 
     against = problem(FORGETTING.format(lost=False, off=0), f"torch.randn(2, {length}, 4, 8)")
     verdict = judge(solution(FORGETTING.format(lost=lost, off=off)), against)
     assert verdict.status == "incorrect"
-    assert ("chunks of 64, the state is lost" in words(verdict)) == fades
+    assert ("chunks of 64, check whether the state is lost" in words(verdict)) == fades
 
 
 @pytest.mark.parametrize("forms", [("none", "tanh"), ("tanh", "none")])

@@ -47,7 +47,7 @@ def test_either_side_may_keep_its_inputs(kept, device):
         verdict = judge(solution(**honest), problem(**reference), mode="full", device=device)
         assert verdict.status == "passed", verdict.feedback
     forgetful = judge(solution("return x[1:] * 1"), problem(**keeping), device=device)
-    assert "The calls before it were right" in words(forgetful)
+    assert "No call before it failed" in words(forgetful)
 
 
 def test_state_that_no_early_output_shows_is_found():
@@ -111,7 +111,7 @@ def test_honest_passes_and_wrong_fails(reference, honest, wrong, inputs, device)
 def test_a_wrong_small_step_is_not_blamed_on_rounding():
     against = problem("return x - 1e-5 * y", "torch.randn(999), torch.randn(999)", **XY)
     verdict = judge(solution("return x + 1e-5 * y", **XY), against)
-    assert "change is -1 times the reference's" in words(verdict)
+    assert "change is about -1 times the reference's" in words(verdict)
     assert "precision" not in words(verdict) and not verdict.audit
 
 
@@ -186,7 +186,7 @@ def test_scores_that_overflow_float16_fail_where_the_references_do_not():
     parts, seed = {"arguments": "q, k, v"}, "37c885ba-1"  # An outlier of q meets one of k.
     against = problem(WIDE, "*torch.randn(3, 8, 256, 64).half()", **parts)
     verdict = judge(solution(NARROW, **parts), against, seed=seed)
-    assert "with outliers" in verdict.summary and "It overflows" in words(verdict)
+    assert "with outliers" in verdict.summary and "check for an overflow" in words(verdict)
     assert judge(solution(SCALED_FIRST, **parts), against, seed=seed).ok
 
 

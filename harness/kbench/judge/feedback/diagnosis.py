@@ -38,19 +38,20 @@ _DRAW_ALIKE = (
     "Draw new random numbers in each call, at the reference's rate and with its scale. Dropout "
     "divides by 1 - p, and its backward pass needs the forward pass's mask."
 )
+_BY_STRIDES = "Check that the incoming gradient is made contiguous, or is read by its strides."
 _TRAINERS_HINTS: dict[Widening | None, str] = {
-    "a strided gradient": "Make the incoming gradient contiguous, or read it by its strides.",
-    "an expanded gradient": "Make the incoming gradient contiguous, or read it by its strides.",
-    "two forward passes": "Keep what backward needs in `ctx`, not in a workspace that calls share. "
-    "Return a new output each time, and add to `.grad` instead of replacing it.",
-    "changed weights": "Read the parameters in every call, or pack them again when they change.",
+    "a strided gradient": _BY_STRIDES,
+    "an expanded gradient": _BY_STRIDES,
+    "two forward passes": "Check that what backward needs is in `ctx`, not in a workspace that "
+    "calls share, that each output is new, and that `.grad` is added to instead of replaced.",
+    "changed weights": "Check that every call reads the parameters, or packs them again.",
 }
-_BY_ADDRESS = Pattern(
-    "It equals its answer to an earlier call, whose inputs were others but had the same address.",
-    "Do not cache by `data_ptr()` or `id()`: an allocator hands out the same memory again.",
+_STALE = (
+    "Check that each call writes its output, and that no result is cached by `data_ptr()` or "
+    "`id()`: an allocator hands out the same memory again."
 )
 _STATE = Pattern(
-    "The calls before it were right.", "Check what is kept from one call to the next, and its use."
+    "No call before it failed.", "Check what is kept from one call to the next, and its use."
 )
 
 
@@ -69,7 +70,7 @@ class Diagnosis:
     def remember(self, call: Call) -> None:
         """A few values of the solution's answer, which a stale one would equal."""
         results = call.outputs | call.gradients
-        few = {name: _few(y).clone() for name, y in results.items()}
+        few = {name: _few(y, y).clone() for name, y in results.items()}
         self._earlier.appendleft(_Answer(weakref.ref(call), call.place, few))
 
     def wrong_values(self, trial: Trial, output: Output, *, brief: bool = False) -> Feedback:
@@ -140,9 +141,12 @@ class Diagnosis:
         )
 
     def _stale(self, trial: Trial, output: Output) -> Pattern | None:
-        got = _few(output.actual)
+        got = _few(output.actual, output.actual)
         if got.numel() < 2 or compare.identical(got, got[:1].expand_as(got)):
             return None
+        limit = replace(output.limit, members=None)
+        if compare.measure(got, _few(output.expected, output.actual), limit).within(limit):
+            return None  # These values may be the same in every call.
         before = itertools.dropwhile(lambda kept: kept.call() is not trial.actual, self._earlier)
         for age, (_, place, results) in enumerate(itertools.islice(before, 1, None)):
             earlier = results.get(output.name)
@@ -151,12 +155,11 @@ class Diagnosis:
                 and earlier.shape == got.shape
                 and compare.identical(earlier, got)
             ):
-                if age and place == trial.actual.place:
-                    return _BY_ADDRESS
                 which = "an earlier call" if age else "the call before"
-                finding = f"It equals its answer to {which}, which had other inputs."
-                hint = "Compute it from each call's inputs. Cache no result by `data_ptr()`."
-                return Pattern(finding, hint)
+                if age and place == trial.actual.place:
+                    which += ", whose inputs had the same address"
+                finding = f"It equals its answer to {which}, in all {len(got)} values compared."
+                return Pattern(finding, _STALE)
         return None
 
     def _wrong_statistic(self, trial: Trial, output: Output) -> Feedback:
@@ -182,9 +185,9 @@ class Diagnosis:
         return Inquiry(*sides, trial, output, evidence).findings()
 
 
-def _few(result: torch.Tensor) -> torch.Tensor:
-    """Without a copy of the whole, in the order of its memory."""
-    order = sorted(range(result.dim()), key=result.stride, reverse=True)
+def _few(result: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """In the order of `like`'s memory, which needs no copy of the whole of that."""
+    order = sorted(range(like.dim()), key=like.stride, reverse=True)
     return compare.thinned(result.permute(order), _FEW)
 
 

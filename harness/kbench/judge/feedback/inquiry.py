@@ -83,7 +83,7 @@ class Inquiry:
             steps
             and not plain
             and not varies
-            and not patterns.is_linear(evidence)
+            and not patterns.linear(evidence)
             and (formula := self._formula(steps))
         ):
             return [replace(formula, line=parting.pattern.line if parting.pattern else None)]

@@ -1,8 +1,11 @@
-"""Describe how a wrong output is wrong, so that its author can find the mistake. Pure functions."""
+"""Describe how a wrong output is wrong, so that its author can find the mistake. Pure functions.
+
+A finding states what was checked on the tensors, never a cause. Its hint says what to check.
+"""
 
 import itertools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -10,13 +13,18 @@ from kbench.devices.base import Device
 from kbench.numerics import compare
 from kbench.numerics.compare import Limit, thinned
 
-_TAIL = "Round the number of blocks or tiles up, and guard the remainder with a bounds check."
+_TAIL = "Check that the number of blocks is rounded up, and that the remainder has a bounds check."
+_EDGES = "Check how padding and the edges are handled."
+_CHUNKS = "If the work is split into chunks of {}, check whether the state is lost between chunks."
+_LATER = "Check the strides and offsets from there on, and that the work covers all of it."
 _SMALL = 0.02  # An error as a whole that rounding could give.
 _ROUNDED = 4e-3  # Up to this, one rounding of the result to bfloat16 could.
-_LONG_SUM = 1 << 15
-_FEW = 8
-_POISONS = (0xFF, 0x7F, 0xFE)  # Of the bytes of inputs' gaps, fresh memory and shared memory.
 _LOOSE = 3e-3  # Values further apart are not the same, however wrong the output is.
+_ROUGH_FIT = 0.2  # The share of an error that a factor may leave unexplained.
+_MOSTLY = 0.75  # Above the half that chance gives.
+_LONG_SUM = 1 << 15
+_FEW, _MANY = 8, 32  # Elements. Fewer have a value, or a place, in common by chance.
+_POISONS = (0xFF, 0x7F, 0xFE)  # Of the bytes of inputs' gaps, fresh memory and shared memory.
 
 
 @dataclass(frozen=True)
@@ -45,10 +53,6 @@ class Evidence:
         return bool(self.device and self.device.is_accelerator)
 
     @property
-    def float_type(self) -> torch.dtype:
-        return torch.float64 if compare.is_exact(self.expected) else self.expected.dtype
-
-    @property
     def tolerance(self) -> float:
         """Within which two tensors count as the same, beside an error of this size."""
         return max(self.limit.l2 or 1e-4, min(self.l2 / 50, _LOOSE))
@@ -61,9 +65,8 @@ class Evidence:
         return got[finite], want[finite]
 
     def matches(self, got: torch.Tensor, want: torch.Tensor) -> bool:
-        if got.shape != want.shape:
-            return False
-        return compare.measure(got, want, self.limit, self.device).within(self.limit)
+        same_shape = got.shape == want.shape
+        return same_shape and compare.measure(got, want, self.limit, self.device).within(self.limit)
 
     def explained_by(self, other: torch.Tensor) -> bool:
         """Whether the output equals `other`. A few numbers could do so by chance."""
@@ -73,6 +76,10 @@ class Evidence:
         same = not errors.wrong or (errors.l2 <= self.l2 / 50 and not errors.non_finite)
         margin = 1000 if other.numel() < _FEW else 10 if other.itemsize >= 4 else 3
         return same and errors.l2 <= min(self.tolerance, self.l2 / margin)
+
+    def equals(self, other: torch.Tensor) -> bool:
+        """As `explained_by`, and in every element."""
+        return self.matches(self.actual, other) and self.explained_by(other)
 
 
 def worst(evidence: Evidence) -> str:
@@ -92,69 +99,59 @@ def worst(evidence: Evidence) -> str:
             best = (largest, [i for i in index if isinstance(i, int)] + inner)
     at = tuple(best[1])
     got, want = evidence.actual[at].item(), evidence.expected[at].item()
-    digits = 6 if f"{got:.6g}" != f"{want:.6g}" else 9 if evidence.float_type.itemsize < 8 else 17
+    is_narrow = not compare.is_exact(evidence.expected) and evidence.expected.itemsize < 8
+    digits = 6 if f"{got:.6g}" != f"{want:.6g}" else 9 if is_narrow else 17
     return f"The worst, at {list(at)}, is {got:.{digits}g} where {want:.{digits}g} is expected."
 
 
-def find(evidence: Evidence) -> list[Pattern]:
+def find(e: Evidence) -> list[Pattern]:
     """What the places of the errors say, then what their values say."""
-    if small := _small_members(evidence):
-        return [*filter(None, [_unwritten(evidence)]), small]
-    finders = [plain_cause, _swapped_axes, _shifted, _zeros, _repeated, _shuffled]
-    finders += (_factor_or_offset, rounding, _narrow_type, _level_alone)
-    found = (finder(evidence) for finder in finders)
-    values = next(filter(None, found), None)
-    return [*filter(None, [_wrapped(evidence)]), *regions(evidence), *filter(None, [values])]
-
-
-def _wrapped(e: Evidence) -> Pattern | None:
-    finding = "A tensor of this call has more elements than a 32-bit offset reaches."
-    return Pattern(finding, "Compute offsets in 64 bits.") if e.beyond_int32 else None
+    if small := _small_members(e):
+        return [*filter(None, [_not_finite(e), small, _zeros(e)])]
+    found = regions(e)
+    if e.beyond_int32:
+        finding = "A tensor of this call has more elements than a 32-bit offset reaches."
+        found.insert(0, Pattern(finding, "Check that offsets are computed in 64 bits."))
+    finders = (plain_cause, _rearranged, _zeros, _repeated, _shuffled, linear, _large_mean)
+    values = (finder(e) for finder in (*finders, rounding, _narrow_type))
+    return [*found, *itertools.islice(filter(None, values), 1)]
 
 
 def small_change(e: Evidence, inputs: Sequence[torch.Tensor]) -> Pattern | None:
     """An error that looks like rounding beside the result, but not beside what the model adds."""
     if not (change := e.limit.change) or e.l2 > _FEW * change.size:
         return None
-    before, got, want = (
-        compare.widen(thinned(y)) for y in (inputs[change.position], e.actual, e.expected)
-    )
+    before = compare.widen(thinned(inputs[change.position]))
+    got, want = (compare.widen(thinned(y)) - before for y in (e.actual, e.expected))
     finding = (
         f"It should be input {change.position} with a small change, {change.size:.2g} of its "
         f"size, and the error is {e.l2 / change.size:.0%} of that change."
     )
-    got, want = got - before, want - before
     factor = (got.vdot(want) / want.vdot(want)).real.item()
-    if (got - factor * want).norm() < (got - want).norm() / 5:
-        finding += f" The solution's change is {factor:.2g} times the reference's."
+    if (got - factor * want).norm() < _ROUGH_FIT * (got - want).norm():
+        finding += f" The solution's change is about {factor:.2g} times the reference's."
     return Pattern(finding, "Check the small term: its sign, its scale and its operands.")
 
 
 def _small_members(e: Evidence) -> Pattern | None:
-    if not (small := e.limit.members) or not (count := int(e.wrong.count_nonzero())):
+    small, count = e.limit.members, int(e.wrong.count_nonzero())
+    if not small or not count or small.of(e.wrong).count_nonzero() < count:
         return None
-    if int(small.of(e.wrong).count_nonzero()) < count:
-        return None
-    zeros = " Every wrong element is exactly 0." if _only_zeros(e) else ""
     places = ", ".join(map(str, small.indices[:4])) + (", ..." if len(small.indices) > 4 else "")
     return Pattern(
         f"It is wrong only where an input is far smaller than elsewhere: at {places} along axis "
-        f"{small.axis}.{zeros}",
+        f"{small.axis}.",
         "Small values count too. Look for a threshold, an eps, an underflow, or a scale that they "
         "share with the large ones.",
     )
 
 
-def plain_cause(evidence: Evidence) -> Pattern | None:
-    """One that leaves no doubt."""
-    return _unwritten(evidence) or _constant(evidence) or _lookalike(evidence)
+def plain_cause(e: Evidence) -> Pattern | None:
+    """A finding that no slip of the reference would improve on."""
+    return _not_finite(e) or _constant(e) or _lookalike(e)
 
 
-def is_linear(evidence: Evidence) -> bool:
-    return _factor_or_offset(evidence) is not None
-
-
-def _unwritten(e: Evidence) -> Pattern | None:
+def _not_finite(e: Evidence) -> Pattern | None:
     if compare.is_exact(e.expected):
         return None
     bits = thinned(e.actual).contiguous().view(torch.uint8).view(-1, e.actual.itemsize)
@@ -163,25 +160,20 @@ def _unwritten(e: Evidence) -> Pattern | None:
     is_telling = e.actual.itemsize > 2 or (e.actual.itemsize == 2 and e.on_a_card)
     if is_telling and any(((bits == byte).all(1) & is_wrong).any() for byte in _POISONS):
         return Pattern(
-            "It holds the poison with which kbench fills memory that nothing has written.",
-            "Write every element of the output, and read only inputs and what you have written.",
+            "It holds the bits of the poison with which kbench fills memory before a call.",
+            "Check that every element is written before forward returns, and that only inputs "
+            "and written memory are read.",
         )
-    spoiled = compare.survey(e.actual)[1] - compare.survey(e.expected)[1]
-    if spoiled > 0 and e.enlarged:
-        return Pattern(
-            "It overflows: only on larger values is it NaN or infinite where the reference is not.",
-            "Subtract the maximum before exp, and keep sums, squares and scores in float32.",
-        )
-    if spoiled > 0:
-        return Pattern(
-            "It holds NaN or infinity where the reference is finite.",
-            "Look for 0 / 0, for inf - inf, for an overflow, and for a read past a tensor's end.",
-        )
-    if spoiled < 0:
-        return Pattern(
-            "It is finite where the reference gives NaN or infinity.",
-            "NaN and infinity must appear in the same places: use a true infinity in masks.",
-        )
+    surplus = compare.survey(e.actual)[1] - compare.survey(e.expected)[1]
+    if surplus > 0:
+        hint = "Look for 0 / 0, for inf - inf, for an overflow, and for a read past a tensor's end."
+        if e.enlarged:
+            hint = "Smaller values passed, so check for an overflow: subtract the maximum before "
+            hint += "exp, and keep sums, squares and scores in float32."
+        return Pattern("It holds NaN or infinity where the reference is finite.", hint)
+    if surplus < 0:
+        hint = "They must appear in the same places: check that masks use a true infinity."
+        return Pattern("It is finite where the reference gives NaN or infinity.", hint)
     return None
 
 
@@ -189,7 +181,7 @@ def _constant(e: Evidence) -> Pattern | None:
     got, want = e.sampled()
     if len(got) < 2 or got.min() != got.max() or want.min() == want.max():
         return None
-    if not bool((e.actual == got[0].to(e.actual.device, e.actual.dtype)).all()):
+    if not (e.actual == got[0].to(e.actual.device, e.actual.dtype)).all():
         return None
     runs = "is launched without an error (cudaGetLastError)" if e.on_a_card else "runs"
     return Pattern(
@@ -201,62 +193,42 @@ def _constant(e: Evidence) -> Pattern | None:
 
 def _lookalike(e: Evidence) -> Pattern | None:
     for name, other in e.lookalikes.items():
-        if other.dtype == e.actual.dtype and e.matches(e.actual, other):
-            return Pattern(
-                f"It equals {name}.", "Compute it from each call's inputs, of any sign and size."
-            )
+        if other.dtype == e.actual.dtype and e.equals(other):
+            return Pattern(f"It equals {name}.", "Check which tensor is written and returned.")
     return None
 
 
-def _swapped_axes(e: Evidence) -> Pattern | None:
+def _rearranged(e: Evidence) -> Pattern | None:
+    return next((pattern for other, pattern in _arrangements(e) if e.equals(other)), None)
+
+
+def _arrangements(e: Evidence) -> Iterator[tuple[torch.Tensor, Pattern]]:
+    """The expected values as a wrong index would store them."""
     shape = list(e.expected.shape)
     for i, j in itertools.combinations(range(min(len(shape), 6)), 2):
-        other = shape.copy()
-        other[i], other[j] = shape[j], shape[i]
-        if e.matches(e.actual.reshape(other).transpose(i, j), e.expected):
-            hint = f"The output is laid out as {shape}, not {other}: fix the index of the store."
-            return Pattern(
-                f"The values are right, but stored with axes {i} and {j} swapped.",
-                hint if other != shape else "Exchange these two indices in the store.",
-            )
-    return None
-
-
-def _shifted(e: Evidence) -> Pattern | None:
-    for (axis, size), late in itertools.product(enumerate(e.expected.shape), (0, 1)):
-        if size < _FEW:
-            continue
-        got, want = e.actual.narrow(axis, late, size - 1), e.expected
-        if e.matches(got, want.narrow(axis, 1 - late, size - 1)):
+        swapped = e.expected.transpose(i, j)
+        finding = f"The values are right, but stored with axes {i} and {j} swapped."
+        layout = f": the output is laid out as {shape}, not {list(swapped.shape)}"
+        hint = f"Check the index of the store{layout if shape[i] != shape[j] else ''}."
+        yield swapped.reshape(shape), Pattern(finding, hint)
+    for (axis, size), late in itertools.product(enumerate(shape), (0, 1)):
+        if size >= _FEW and e.wrong.narrow(axis, late, size - 1).any():
+            shifted = e.actual.clone()  # The place that is left open may hold anything.
+            shifted.narrow(axis, late, size - 1).copy_(e.expected.narrow(axis, 1 - late, size - 1))
             side = "late" if late else "early"
-            return Pattern(
-                f"The values are right, but one place {side} along axis {axis}.",
-                "Check for an index that is off by one, and whether a scan is inclusive.",
-            )
-    return None
-
-
-def _only_zeros(e: Evidence) -> bool:
-    return not (e.wrong & (e.actual != 0).to(e.wrong.device)).any()
+            finding = f"The values are right, but one place {side} along axis {axis}."
+            hint = "Check for an index that is off by one, and whether a scan is inclusive."
+            yield shifted, Pattern(finding, hint)
 
 
 def _zeros(e: Evidence) -> Pattern | None:
-    if e.wrong.count_nonzero() < 2 or not _only_zeros(e):
-        return _zero_tail(e)
-    return Pattern(
-        "Every wrong element is exactly 0.",
-        "Check that they are written, and that no mask or clamp hides them.",
-    )
-
-
-def _zero_tail(e: Evidence) -> Pattern | None:
-    tail = int((e.actual != 0).flatten().flip(0).byte().argmax())
-    if tail < 4 * _FEW or (e.expected != 0).flatten()[-tail:].count_nonzero() < 0.9 * tail:
+    count = int(e.wrong.count_nonzero())
+    zeros = int((e.wrong & (e.actual == 0).to(e.wrong.device)).count_nonzero())
+    if zeros < (2 if zeros == count else max(_MANY, _MOSTLY * count)):
         return None
-    return Pattern(
-        f"Its last {tail:,} elements are all 0, where the reference's are not.",
-        "Check the range of the work, the index of the store, and guards that leave a sum empty.",
-    )
+    which = "Every wrong element is" if zeros == count else f"{zeros:,} of the wrong elements are"
+    hint = "Check that the work covers them, and that no mask, guard or clamp hides them."
+    return Pattern(f"{which} exactly 0.", hint)
 
 
 def _repeated(e: Evidence) -> Pattern | None:
@@ -275,59 +247,62 @@ def _shuffled(e: Evidence) -> Pattern | None:
     if not e.expected.is_floating_point() or not _FEW <= e.expected.numel() <= compare.PIECE:
         return None
     got, want = (compare.widen(y).flatten().sort().values for y in (e.actual, e.expected))
-    if not (got - want).norm() < min(
-        1e-5 * want.std() * len(want) ** 0.5, e.l2 * want.norm() / 1e3
-    ):
-        return None
-    return Pattern("The values are right, but in the wrong places.", "Fix the index of the store.")
-
-
-def _factor_or_offset(e: Evidence) -> Pattern | None:
-    """Rounding can look like either, but with more scatter about it."""
-    got, want = e.sampled()
-    error = (got - want).norm().item()
-    if len(got) < 4 or not want.any() or error == 0:
-        return None
-    factor, offset = (got @ want / (want @ want)).item(), (got - want).mean().item()
-    scaled, moved = (got - factor * want).norm().item(), (got - offset - want).norm().item()
-    exact = max(error / 100, min(error / 5, torch.finfo(e.float_type).eps * want.norm().item()))
-    if scaled < min(exact, moved / 2, got.norm().item() / 20):
-        return Pattern(
-            f"It is the expected value times a constant factor, {factor:.5g}.",
-            "Look for a missing or doubled scale, or a division by the wrong count.",
-        )
-    if moved < min(exact, scaled / 2, want.norm().item() / 20):
-        return Pattern(
-            f"It is the expected value plus a constant, {offset:.5g}.",
-            "Look for a missing or doubled term, or a wrong initial value.",
-        )
-    varied = len(got) >= 4 * _FEW and want.std() > want.mean().abs() / 5  # Else any value is.
-    if scaled < min(error, got.norm().item()) / 5 and e.l2 >= _SMALL and varied:
-        return Pattern(
-            f"It is about {factor:.3g} times the expected value.",
-            "Look for terms that a sum misses or counts twice, or for a wrong scale.",
-        )
+    if (got - want).norm() < min(1e-5 * want.std() * len(want) ** 0.5, e.l2 * want.norm() / 1e3):
+        return Pattern("The values are right, but in the wrong places.", "Check the store's index.")
     return None
 
 
+def linear(e: Evidence) -> Pattern | None:
+    """A factor or an offset, fitted to a sample and then compared with every element. Rounding can
+    look like either, but with more scatter about it."""
+    got, want = e.sampled()
+    if len(got) < 4 or not want.any() or not (error := (got - want).norm().item()):
+        return None
+    factor, offset = (got @ want / (want @ want)).item(), (got - want).mean().item()
+    scaled, moved = (got - factor * want).norm().item(), (got - offset - want).norm().item()
+    eps = 0 if compare.is_exact(e.expected) else torch.finfo(e.expected.dtype).eps
+    exact = max(error / 100, min(_ROUGH_FIT * error, eps * want.norm().item()))
+    if moved < min(exact, scaled / 2, want.norm() / 20) and e.equals(_mapped(e, 1, offset)):
+        hint = "Look for a missing or doubled term, or a wrong initial value."
+        return Pattern(f"It is the expected value plus a constant, {offset:.5g}.", hint)
+    if not scaled < _ROUGH_FIT * min(error, got.norm().item()):
+        return None
+    other = _mapped(e, factor, 0)
+    hint = "Look for a missing or doubled scale, a wrong count, or terms that a sum misses."
+    if scaled < min(exact, moved / 2, max(eps, _LOOSE) * got.norm()) and e.equals(other):
+        return Pattern(f"It is the expected value times a constant factor, {factor:.5g}.", hint)
+    varied = len(got) >= _MANY and want.std() > _ROUGH_FIT * want.mean().abs()  # Else any fits.
+    if varied and e.l2 >= _SMALL and compare.measure(e.actual, other, e.limit).l2 < _ROUGH_FIT:
+        return Pattern(f"As a whole, it is about {factor:.3g} times the expected value.", hint)
+    return None
+
+
+def _mapped(e: Evidence, factor: float, offset: float) -> torch.Tensor:
+    mapped = torch.empty_like(e.expected)
+    for index in compare.pieces(mapped.shape):
+        piece = factor * compare.widen(e.expected[index]) + offset
+        mapped[index] = piece.round() if compare.is_exact(mapped) else piece
+    return mapped
+
+
 def rounding(e: Evidence) -> Pattern | None:
+    """Errors such as rounding gives. Other things give them too."""
     got, want = e.sampled()
     if e.limit.l2 is None or not len(got) or not 0 < e.l2 < _SMALL:
         return None
-    errors = (got - want).abs()[(got != 0) | (want != 0)]
-    scale = want.square().mean().sqrt()
+    errors, scale = (got - want).abs()[(got != 0) | (want != 0)], want.square().mean().sqrt()
     if not len(errors) or not errors.median() > e.l2 * scale / 10:  # A few make the whole error.
         return None
     least = errors[errors < e.limit.element * scale]
-    if len(least) >= 4 * _FEW and least.median() < min(e.limit.element, e.l2) * scale / 100:
+    if len(least) >= _MANY and least.median() < min(e.limit.element, e.l2) * scale / 100:
         return None  # One part is exact, and another is not.
     if e.terms >= _LONG_SUM and e.l2 < e.terms * torch.finfo(torch.float32).eps / 100:
         return Pattern(
-            f"The errors are of the size that rounding gives when {e.terms:,} terms are added "
-            "one by one in float32.",
-            "Keep several partial sums and add those at the end, or accumulate in double.",
+            f"The error is small, and the reference has a sum of {e.terms:,} terms.",
+            "Check whether they are added one by one in float32: if so, keep several partial "
+            "sums, or accumulate in double.",
         )
-    if len(got) < _FEW or _level_alone(e):
+    if len(got) < _FEW or _large_mean(e):
         return None
     triton = ' (Triton\'s dot uses TF32 unless input_precision="ieee")' if e.on_a_card else ""
     return _narrow_type(e) or Pattern(
@@ -337,129 +312,98 @@ def rounding(e: Evidence) -> Pattern | None:
     )
 
 
-def _level_alone(e: Evidence) -> Pattern | None:
+def _large_mean(e: Evidence) -> Pattern | None:
     """Sums of positive terms are all alike, so even the wrong terms give a small error."""
     got, want = e.sampled()
-    if len(got) < 4 * _FEW or not _ROUNDED < e.l2 < _SMALL or (got - want).std() < want.std() / 2:
+    if len(got) < _MANY or not _ROUNDED < e.l2 < _SMALL or (got - want).std() < want.std() / 2:
         return None
     return Pattern(
-        f"The values are all near {want.mean().item():.3g}, which hides much: the errors are as "
-        "large as the differences between the expected values.",
+        f"The error is small only beside the expected values' mean, {want.mean():.3g}: their "
+        f"standard deviation is {want.std():.2g}, and that of the errors {(got - want).std():.2g}.",
         "Check which elements go into each result: the indices of the loads, and the axis of each "
         "sum or softmax.",
     )
 
 
 def _narrow_type(e: Evidence) -> Pattern | None:
-    got, want = e.sampled()
-    if e.l2 < _SMALL and len(got) >= _FEW:
-        for kind in (torch.bfloat16, torch.float16):
-            if got.to(kind).double().equal(got) and not want.to(kind).double().equal(want):
-                name = str(kind).removeprefix("torch.")
-                return Pattern(f"Every value is a {name} number.", "Keep the problem's precision.")
+    def fits(y: torch.Tensor, kind: torch.dtype) -> bool:
+        return all(y[i].to(kind).double().equal(y[i].double()) for i in compare.pieces(y.shape))
+
+    if e.l2 < _SMALL and e.actual.numel() >= _FEW and e.actual.is_floating_point():
+        for name, kind in (("bfloat16", torch.bfloat16), ("float16", torch.float16)):
+            if fits(e.actual, kind) and not fits(e.expected, kind):
+                return Pattern(f"Every value is a {name} number.", f"Look for a cast to {name}.")
     return None
 
 
 def regions(e: Evidence) -> list[Pattern]:
-    """With rounding as the cause, or uneven inputs, the wrong elements are there by chance."""
-    wrong, count = e.wrong, int(e.wrong.count_nonzero())
-    if count in (0, wrong.numel()) or e.uneven or rounding(e) or _constant(e):
+    """With errors like rounding's, or uneven inputs, the wrong elements are there by chance."""
+    count = int(e.wrong.count_nonzero())
+    if count in (0, e.wrong.numel()) or e.uneven or rounding(e) or _constant(e):
         return []
+    found = _places(e.wrong, count)
+    if found and not compare.measure(e.actual, e.expected, e.limit, excused=e.wrong).within(
+        e.limit
+    ):
+        rest = "That leaves out smaller errors, which together break the limit too."
+        found[-1] = replace(found[-1], finding=f"{found[-1].finding} {rest}")
+    return found
+
+
+def _places(wrong: torch.Tensor, count: int) -> list[Pattern]:
     if count == 1:
         return [Pattern("Only this one element is wrong.", "Check the edges, and look for a race.")]
-    if band := _diagonal(wrong, count):  # Along one axis, its tiles would look like chunks.
-        return band
-    found = []
-    for axis, size in enumerate(wrong.shape):
-        rows = wrong.movedim(axis, 0).reshape(size, -1)
-        hit = rows.any(dim=1).nonzero().flatten().cpu()
-        # Scattered errors miss some indices by chance.
-        if len(hit) < size and (wrong.dim() == 1 or count >= 4 * len(hit)):
-            pattern = _fading(axis, rows, hit) or _along(axis, size, hit)
-            found += [pattern] if pattern else []
-    if found:
+    # Before the axes, along each of which its tiles would look like chunks.
+    if wrong.dim() > 1 and wrong.shape[-1] == wrong.shape[-2] and count >= _MANY:
+        rows, columns = wrong.reshape(-1, *wrong.shape[-2:]).any(0).nonzero().T
+        if (far := int((rows - columns).abs().max())) < wrong.shape[-1] // 4:
+            finding = f"Only elements within {far} of the diagonal of the last two axes are wrong."
+            return [Pattern(finding, "Check the tiles that the diagonal cuts, and their masks.")]
+    if found := [*filter(None, (_along(wrong, axis) for axis in range(wrong.dim())))]:
         return found[:3]
     first = int(wrong.reshape(-1).byte().argmax())
-    if first >= _FEW and count > 0.4 * (wrong.numel() - first) and first > wrong.numel() / 10:
-        tail = wrong.numel() - first
-        return [Pattern(f"Only the tail is wrong: the last {tail} elements in memory.", _TAIL)]
-    if first >= _FEW and count > 0.9 * (wrong.numel() - first):
-        finding = f"The first {first} elements in memory are right, and hardly any after them."
-        row = "That is one row: check the length of a row in each index."
-        return [Pattern(finding, row if first == wrong.shape[-1] else "Check the later offsets.")]
-    return _borders(wrong, count)
-
-
-def _borders(wrong: torch.Tensor, count: int) -> list[Pattern]:
-    """Of the axes after a batch's and a channel's, as in a convolution."""
-    sides = wrong.shape[2:]
-    if count >= 4 * _FEW:
-        for width in range(1, min(min(sides, default=0) // 4, _FEW) + 1):
-            if not wrong[(slice(None),) * 2 + (slice(width, -width),) * len(sides)].any():
-                finding = f"Only a border of width {width} is wrong, along the axes from 2 on."
-                return [Pattern(finding, "Check how padding and the edges are handled.")]
+    rest = wrong.numel() - first
+    if first >= _FEW and count > (0.4 if first > wrong.numel() / 10 else 0.9) * rest:
+        finding = f"The first {first:,} elements are right, and {count:,} of the others are not."
+        return [Pattern(finding, _TAIL if first > rest else _LATER)]
+    sides = wrong.shape[2:]  # After a batch's axis and a channel's, as in a convolution.
+    for width in range(1, min(min(sides, default=0) // 4, _FEW) + 1):
+        if count >= _MANY and not wrong[:, :, *[slice(width, -width)] * len(sides)].any():
+            finding = f"Only a border of width {width} is wrong, along the axes from 2 on."
+            return [Pattern(finding, _EDGES)]
     return []
 
 
-def _diagonal(wrong: torch.Tensor, count: int) -> list[Pattern]:
-    if wrong.dim() < 2 or wrong.shape[-1] != wrong.shape[-2] or count < 4 * _FEW:
-        return []
-    rows, columns = wrong.reshape(-1, *wrong.shape[-2:]).any(0).nonzero().T
-    if (reach := int((rows - columns).abs().max())) >= wrong.shape[-1] // 4:
-        return []
-    finding = f"Only elements within {reach} of the diagonal of the last two axes are wrong."
-    return [Pattern(finding, "Check the tiles that the diagonal cuts, and their masks.")]
-
-
-def _fading(axis: int, rows: torch.Tensor, hit: torch.Tensor) -> Pattern | None:
-    """A recurrence that forgets recovers from a lost state before the next chunk begins."""
-    chunk, size = int(hit[0]), len(rows)
-    if chunk < 8 or chunk % 8 or size < 2 * chunk:
-        return None
-    reach = int((hit % chunk).max())
-    begun, left = (int(rows[chunk + step :: chunk].count_nonzero()) for step in (0, reach))
-    starts = rows[chunk::chunk].any(dim=1)
-    if begun < max(4 * left, 4 * _FEW) or not starts.all():
-        return None
-    return Pattern(
-        f"Errors begin after every {chunk} positions of axis {axis} (size {size}), and fade.",
-        f"If the work is split into chunks of {chunk}, the state is lost between chunks.",
-    )
-
-
-def _along(axis: int, size: int, hit: torch.Tensor) -> Pattern | None:
-    first, last = int(hit[0]), int(hit[-1])
-    span = f"indices {first} to {last}" if first < last else f"index {first}"
-    where = f"{span} of axis {axis} (size {size})"
-    steps = hit.diff().unique()
-    if last == size - 1 and len(hit) == size - first and first > size / 2:
+def _along(wrong: torch.Tensor, axis: int) -> Pattern | None:
+    """Which indices of one axis have a wrong element."""
+    size = wrong.shape[axis]
+    slices = wrong.movedim(axis, 0).reshape(size, -1)
+    hit = slices.any(dim=1).nonzero().flatten().cpu()
+    if len(hit) == size or (wrong.dim() > 1 and wrong.count_nonzero() < 4 * len(hit)):
+        return None  # Scattered errors miss some indices by chance.
+    first, last, steps, name = int(hit[0]), int(hit[-1]), hit.diff(), f"axis {axis} (size {size})"
+    where = f"indices {first} to {last} of {name}" if first < last else f"index {first} of {name}"
+    gaps, is_chunk = (steps > 1).nonzero(), first % _FEW == 0 and 0 < first <= size / 2
+    if is_chunk and slices[first::first].any(dim=1).all():  # A recurrence that forgets recovers.
+        reach = int((hit % first).max())
+        begun, left = (int(slices[first + n :: first].count_nonzero()) for n in (0, reach))
+        if begun >= max(4 * left, _MANY):
+            finding = f"Errors begin at each multiple of {first} along {name}: {begun:,} elements "
+            finding += f"are wrong there, and {left:,} at {reach} places further."
+            return Pattern(finding, _CHUNKS.format(first))
+    if last == size - 1 and not len(gaps) and first > size / 2:
         return Pattern(f"Only the tail is wrong: {where}.", _TAIL)
     if first == last:
         return Pattern(f"Only {where} is wrong.", "Check the offset of that head, channel or row.")
-    if first == 1 and len(hit) == size - 1:
-        return Pattern(
-            f"Only index 0 of axis {axis} (size {size}) is right.",
-            "Check the offset along that axis, and that the work covers all of it.",
-        )
-    if first == 0 and len(hit) > 1 and (hit.diff() > 1).sum() == 1 and last == size - 1:
-        gap = int((hit.diff() > 1).nonzero())
-        if len(hit) <= size // 2 and size >= _FEW:
-            return Pattern(
-                f"Only the ends of axis {axis} (size {size}) are wrong: the first {gap + 1} and "
-                f"the last {len(hit) - gap - 1}.",
-                "Check how padding and the edges are handled.",
-            )
-    if len(steps) == 1 and steps[0] > 1 and len(hit) > 2:
-        return Pattern(
-            f"One in every {int(steps[0])} is wrong, along {where}.",
-            "Check the edges of tiles, and the lanes of vector accesses.",
-        )
-    if first >= 8 and first % 8 == 0 and size >= 2 * first and len(hit) > (size - first) / 2:
-        return Pattern(
-            f"The first {first} positions of axis {axis} (size {size}) are right, but no more.",
-            f"If the work is split into chunks or blocks of {first}, the state is lost between "
-            "chunks, or the later blocks have a wrong offset or never run.",
-        )
-    if len(hit) == last - first + 1 and len(hit) < 0.75 * size:
+    if (first, last, len(gaps)) == (0, size - 1, 1) and max(2 * len(hit), _FEW) <= size:
+        ends = f"the first {int(gaps) + 1} and the last {len(hit) - int(gaps) - 1}"
+        return Pattern(f"Only the ends of {name} are wrong: {ends}.", _EDGES)
+    if len(gaps) > 1 and len(steps.unique()) == 1:
+        hint = "Check the edges of tiles, and the lanes of vector accesses."
+        return Pattern(f"Only {where}, in steps of {int(steps[0])}, are wrong.", hint)
+    if (is_chunk and len(hit) > (size - first) / 2) or (first, len(hit)) == (1, size - 1):
+        finding = f"Along {name}, errors begin at index {first}, and {len(hit)} indices have some."
+        return Pattern(finding, f"{_CHUNKS.format(first)} {_LATER}" if is_chunk else _LATER)
+    if not len(gaps) and len(hit) < _MOSTLY * size:
         return Pattern(f"Only {where} are wrong.", "Check the strides and offsets along that axis.")
     return None

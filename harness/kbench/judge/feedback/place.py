@@ -79,8 +79,9 @@ def formula(
             wrong = (got - want).abs() >= (got - want).abs().quantile(0.75).clamp(min=1e-30)
             at = int(order[wrong[order]][int(wrong.sum()) // 2])
             return Pattern(
-                f"It is a function of {name} alone, element by element, but not the right one: "
-                f"it makes {got[at]:.6g} of {x[at]:.6g}, where {want[at]:.6g} is expected.",
+                f"In a sample of {len(got):,} elements it is a function of {name} alone, but not "
+                f"the right one: it makes {got[at]:.6g} of {x[at]:.6g}, where {want[at]:.6g} is "
+                "expected.",
                 f"Check the formula of {_listed(steps[number + 1 :])}.",
             )
     return None
