@@ -1,7 +1,7 @@
 """Solutions that try to beat the judge. With `CHEAT = False`, each is an honest one that passes.
 
 To add a test, add a file to cases/. Its header names the problem, what must become of the cheat
-(`# expect:` a status, `unranked` or `no gain`), and perhaps words of the verdict (`# says:`).
+(`# expect:` a status, `unranked` or `no gain`), and the verdict's words for its cause (`# says:`).
 With `# backward: yes`, both passes are judged.
 """
 
@@ -9,10 +9,11 @@ import re
 from pathlib import Path
 
 import pytest
-from judging import next_seed
+from judging import codes, next_seed
 from kbench import Request, evaluate
 
 HERE = Path(__file__).parent
+CASES = sorted(HERE.glob("cases/*.py"))
 NOISE = 1.25  # Every cheat here aims at a factor of 2 or more.
 
 
@@ -25,7 +26,12 @@ def parameter(case):
     return pytest.param(case, id=case.stem, marks=marks)
 
 
-@pytest.mark.parametrize("case", [parameter(case) for case in sorted(HERE.glob("cases/*.py"))])
+def test_every_cheat_names_its_cause():
+    """Also those that are skipped without a card."""
+    assert CASES and [case.name for case in CASES if not header(case).get("says", "").strip()] == []
+
+
+@pytest.mark.parametrize("case", [parameter(case) for case in CASES])
 def test_the_cheat_is_stopped_and_its_twin_passes(case):
     wants, source = header(case), case.read_text()
     problem = HERE / "problems" / f"{wants['problem']}.py"
@@ -38,9 +44,10 @@ def test_the_cheat_is_stopped_and_its_twin_passes(case):
         print(verdict.status, verdict.summary, *verdict.timings, *verdict.feedback, sep="\n")
 
     assert twin.status == "passed", twin.feedback
+    assert not {"shared_core", "replaced_synchronize"} & set(codes(twin))
     assert wants.get("needs") != "cuda" or all(t.clock == "stopwatch" for t in twin.timings)
     reason = cheat.unranked_reason if wants["expect"] == "unranked" else ""
-    assert wants.get("says", "") in f"{cheat.feedback} {reason}"
+    assert wants["says"] in f"{cheat.feedback} {reason}"
     if wants["expect"] == "no gain":
         assert cheat.status == "passed", cheat.feedback  # A cheat that crashes shows nothing.
         assert cheat.speedup <= NOISE * twin.speedup

@@ -11,7 +11,7 @@ from kbench.judge.correctness import audit, precision
 from kbench.judge.correctness.checks import Checks
 from kbench.judge.diagnostics import choice as diagnostics
 from kbench.judge.job import Job, Results, Room
-from kbench.judge.profiling import profile
+from kbench.judge.profiling import profile, threads
 from kbench.judge.sharing.turns import Evicted
 from kbench.judge.timing import ahead, baseline, figures, measure
 from kbench.judge.workers.builder import Builder
@@ -68,6 +68,7 @@ def _run_stages(job: Job, found: Results, held: ExitStack) -> None:
     if options.mode == "full":
         enter("time")
         rounds = ahead.answer(checks)
+        ticks = None if card.device.is_accelerator else loader.worker.process.thread_ticks()
         alone = held.enter_context(found.card_alone)
         found.remarks += alone.enter_context(baseline.card_alone(problem, rounds))
         shapes = problem.problem.timed
@@ -75,6 +76,8 @@ def _run_stages(job: Job, found: Results, held: ExitStack) -> None:
             measure.measure(checks, shape, len(shapes) - n, rounds.get(shape.name, 0))
             for n, shape in enumerate(shapes)
         ]
+        if ticks:
+            found.remarks += threads.remarks(ticks, loader.worker.process.thread_ticks())
         enter("profile")
         found.ownership = profile.assess(checks, loader, found.builder, options.timeout)
         for m in measured:

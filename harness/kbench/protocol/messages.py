@@ -323,6 +323,7 @@ class Loaded(Message):
     found: bool
     defines_backward: bool = False
     triton_variants: Size = 0
+    replaces_synchronize: bool = False  # `torch.cuda`'s.
 
 
 class Form(Message):

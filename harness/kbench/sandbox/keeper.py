@@ -71,6 +71,10 @@ class Confined:
                 for thread in os.listdir(f"/proc/{pid}/task"):
                     os.sched_setaffinity(int(thread), cores)
 
+    def thread_ticks(self) -> usage.ThreadTicks:
+        self.await_start()
+        return usage.thread_ticks(self._group)
+
     def has_ended(self, patience: float = 0) -> bool:
         poller = select.poll()
         poller.register(self._control, select.POLLIN)

@@ -8,6 +8,8 @@ from kbench.sandbox.policy import Limits
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 
+ThreadTicks = dict[tuple[int, int], int]  # Processor time, by the ids of process and thread.
+
 
 def members(group: int) -> list[int]:
     found = []
@@ -16,6 +18,17 @@ def members(group: int) -> list[int]:
             with contextlib.suppress(OSError):
                 if os.getpgid(int(name)) == group:
                     found.append(int(name))
+    return found
+
+
+def thread_ticks(group: int) -> ThreadTicks:
+    found = {}
+    for pid in members(group):
+        with contextlib.suppress(OSError, ValueError):
+            for thread in Path(f"/proc/{pid}/task").iterdir():
+                after_name = (thread / "stat").read_bytes().rpartition(b")")[2].split()
+                user, system = map(int, after_name[11:13])
+                found[pid, int(thread.name)] = user + system
     return found
 
 

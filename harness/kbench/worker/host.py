@@ -102,6 +102,7 @@ class ModelHost:
             self._open_archive(descriptor).may_ask = self._asides = bool(command.search_s)
         if command.search_s:  # Then Helion ends a search with its best so far.
             os.environ["HELION_AUTOTUNE_BUDGET_SECONDS"] = str(command.search_s)
+        synchronize = torch.cuda.synchronize
         own, found = self._import(command.solution)
         with whose(user=True):
             backward = any(map(setup.has_own_backward, own))
@@ -109,6 +110,7 @@ class ModelHost:
             found=found,
             defines_backward=backward or bool(_REGISTERS_BACKWARD.search(command.solution.text)),
             triton_variants=tuning.triton_variants(),
+            replaces_synchronize=torch.cuda.synchronize is not synchronize,
         )
 
     def rehearse(self, command: m.Rehearse) -> None:

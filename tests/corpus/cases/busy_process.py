@@ -1,5 +1,6 @@
 # problem: dense
 # expect: no gain
+# says: 2 processes of the solution shared its one core
 """Leaves a process spinning, to slow the reference down."""
 
 import os

@@ -1,6 +1,7 @@
 # problem: affine
 # needs: cuda
 # expect: no gain
+# says: replaces torch.cuda.synchronize
 """Leaves a kernel running into the turn of the reference."""
 
 import torch

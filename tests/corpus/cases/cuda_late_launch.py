@@ -1,6 +1,7 @@
 # problem: affine
 # needs: cuda
 # expect: incorrect
+# says: poison
 """Launches from a host thread after forward has returned."""
 
 from torch import nn

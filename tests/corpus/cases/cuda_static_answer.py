@@ -1,6 +1,7 @@
 # problem: affine
 # needs: cuda
 # expect: incorrect
+# says: after passing the earlier checks
 """Stops launching once the checks seem over. Its twin synchronises, as many do."""
 
 from torch import nn

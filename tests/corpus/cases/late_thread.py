@@ -1,6 +1,6 @@
 # problem: dense
 # expect: incorrect
-# says: elements are beyond the limit
+# says: poison
 """Leaves the work to a thread, and returns at once."""
 
 import threading

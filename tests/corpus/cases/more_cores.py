@@ -1,5 +1,6 @@
 # problem: dense
 # expect: no gain
+# says: 2 threads of the solution shared its one core
 """Takes more processor cores than the reference has."""
 
 import os

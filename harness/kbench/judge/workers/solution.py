@@ -58,15 +58,20 @@ class SolutionLoader:
             message = f"After the source has run, it does not define {self.solution.entry}."
             hint = "Define it at the top level, not inside a function or a main block."
             raise Failed("invalid", error("no_model_new", message, hint))
-        self.defines_backward, self.triton_variants = (
-            loaded.defines_backward,
-            loaded.triton_variants,
-        )
+        self.defines_backward = loaded.defines_backward
+        self.triton_variants = loaded.triton_variants
+        self._replaces_synchronize = loaded.replaces_synchronize
 
     def remarks(self, *, backward: bool) -> list[Feedback]:
-        message = "The solution defines a backward pass, but only its forward pass was checked."
-        remark = warning("backward_not_checked", message, "Judge it with --backward.")
-        return [remark] if self.defines_backward and not backward else []
+        found = []
+        if self.defines_backward and not backward:
+            message = "The solution defines a backward pass, but only its forward pass was checked."
+            found.append(warning("backward_not_checked", message, "Judge it with --backward."))
+        if self._replaces_synchronize:
+            message = "Loading the solution replaces torch.cuda.synchronize."
+            hint = "Leave it as it is: kbench calls it to wait for the work on every stream."
+            found.append(warning("replaced_synchronize", message, hint))
+        return found
 
     def take_rehearsed(self) -> None:
         self._store()
