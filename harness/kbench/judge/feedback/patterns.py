@@ -4,7 +4,7 @@ A finding states what was checked on the tensors, never a cause. Its hint says w
 """
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -74,12 +74,17 @@ class Evidence:
         if compare.is_exact(other):
             return not errors.wrong
         same = not errors.wrong or (errors.l2 <= self.l2 / 50 and not errors.non_finite)
-        margin = 1000 if other.numel() < _FEW else 10 if other.itemsize >= 4 else 3
-        return same and errors.l2 <= min(self.tolerance, self.l2 / margin)
+        return same and errors.l2 <= self._beyond_chance(other)
 
-    def equals(self, other: torch.Tensor) -> bool:
-        """As `explained_by`, and in every element."""
-        return self.matches(self.actual, other) and self.explained_by(other)
+    def equals(self, want: torch.Tensor, view: torch.Tensor | None = None) -> bool:
+        """Whether the output, or a view of it, equals `want` in every element."""
+        got, limit = self.actual if view is None else view, replace(self.limit, members=None)
+        errors = compare.measure(got, want, limit, self.device)
+        return errors.within(limit) and errors.l2 <= self._beyond_chance(want)
+
+    def _beyond_chance(self, other: torch.Tensor) -> float:
+        margin = 1000 if other.numel() < _FEW else 10 if other.itemsize >= 4 else 3
+        return min(self.tolerance, self.l2 / margin)
 
 
 def worst(evidence: Evidence) -> str:
@@ -193,32 +198,26 @@ def _constant(e: Evidence) -> Pattern | None:
 
 def _lookalike(e: Evidence) -> Pattern | None:
     for name, other in e.lookalikes.items():
-        if other.dtype == e.actual.dtype and e.equals(other):
+        if (other.dtype, other.shape) == (e.actual.dtype, e.actual.shape) and e.equals(other):
             return Pattern(f"It equals {name}.", "Check which tensor is written and returned.")
     return None
 
 
 def _rearranged(e: Evidence) -> Pattern | None:
-    return next((pattern for other, pattern in _arrangements(e) if e.equals(other)), None)
-
-
-def _arrangements(e: Evidence) -> Iterator[tuple[torch.Tensor, Pattern]]:
-    """The expected values as a wrong index would store them."""
     shape = list(e.expected.shape)
     for i, j in itertools.combinations(range(min(len(shape), 6)), 2):
         swapped = e.expected.transpose(i, j)
-        finding = f"The values are right, but stored with axes {i} and {j} swapped."
-        layout = f": the output is laid out as {shape}, not {list(swapped.shape)}"
-        hint = f"Check the index of the store{layout if shape[i] != shape[j] else ''}."
-        yield swapped.reshape(shape), Pattern(finding, hint)
+        if e.equals(e.expected, e.actual.reshape(swapped.shape).transpose(i, j)):
+            layout = f": the output is laid out as {shape}, not {list(swapped.shape)}"
+            hint = f"Check the index of the store{layout if shape[i] != shape[j] else ''}."
+            return Pattern(f"The values are right, but stored with axes {i} and {j} swapped.", hint)
     for (axis, size), late in itertools.product(enumerate(shape), (0, 1)):
-        if size >= _FEW and e.wrong.narrow(axis, late, size - 1).any():
-            shifted = e.actual.clone()  # The place that is left open may hold anything.
-            shifted.narrow(axis, late, size - 1).copy_(e.expected.narrow(axis, 1 - late, size - 1))
-            side = "late" if late else "early"
-            finding = f"The values are right, but one place {side} along axis {axis}."
+        got, wrong = (y.narrow(axis, late, size - 1) for y in (e.actual, e.wrong))
+        want, side = e.expected.narrow(axis, 1 - late, size - 1), "late" if late else "early"
+        if size >= _FEW and wrong.any() and e.equals(want, got):
             hint = "Check for an index that is off by one, and whether a scan is inclusive."
-            yield shifted, Pattern(finding, hint)
+            return Pattern(f"The values are right, but one place {side} along axis {axis}.", hint)
+    return None
 
 
 def _zeros(e: Evidence) -> Pattern | None:
