@@ -1,13 +1,13 @@
 """A Llama in bfloat16 on a GPU: capture it, judge examples/llama, apply them, and compare.
 
-The weights are seeded, at the sizes of Llama 3.2 1B. With `--compile`, the same is measured for
-torch.compile in place of the kernels: of the whole model, or of the same two classes.
-`--compile both` measures the kernels inside the compiled model.
+The weights are seeded, at the sizes of Llama 3.2 1B. `--compile` also times the model under
+torch.compile in that mode, without the kernels and with them. A call that misses its kernel raises.
 
-python benchmarks/capture_llama.py [--compile model|modules|both]
+python benchmarks/capture_llama.py [--compile default|reduce-overhead]
 """
 
 import argparse
+import copy
 import sys
 import tempfile
 import time
@@ -23,6 +23,7 @@ from kbench.storage import store
 
 EXAMPLES = Path(__file__).parents[1] / "examples/llama"
 SOLUTIONS = {"LlamaRMSNorm": "rmsnorm.py", "LlamaMLP": "mlp.py"}
+WARM_UPS, ROUNDS = 3, 8
 START = time.monotonic()
 
 
@@ -50,9 +51,7 @@ def llama(layers: int) -> torch.nn.Module:
     return model.eval()
 
 
-def with_kernels(
-    model: torch.nn.Module, workloads: dict, folder: Path, seconds: float, compiled: bool
-) -> bool:
+def judged_runs(model: torch.nn.Module, workloads: dict, folder: Path) -> list[Path]:
     with kbench.capture(model, folder, classes=list(SOLUTIONS)) as captured:
         for run in workloads.values():
             run()
@@ -66,61 +65,71 @@ def with_kernels(
         return store.save(verdict, request.source, folder / "runs")
 
     with ThreadPoolExecutor() as pool:
-        runs = list(pool.map(judge, SOLUTIONS))
-    start, ok = time.monotonic(), True
-    with kbench.apply(model, runs) as applied:
-        say(f"applied in {time.monotonic() - start:.2f} s")
-        for name, run in workloads.items():
-            say(f"{name}: {(result := applied.compare(run, seconds=seconds))}")
-            ok &= result.ok
-        if compiled:
-            with_compile(model, workloads, seconds, "model")
-            say(applied)
+        return list(pool.map(judge, SOLUTIONS))
+
+
+def twin(model: torch.nn.Module) -> torch.nn.Module:
+    """A copy that shares its weights."""
+    return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+
+
+def compiled(model: torch.nn.Module, mode: str, workload: str) -> torch.nn.Module:
+    """With a static cache, `generate` puts its steps into CUDA graphs itself."""
+    model = twin(model)
+    if (mode, workload) == ("reduce-overhead", "generate"):
+        model.generation_config.cache_implementation = "static"
+    else:
+        model.forward = torch.compile(model.forward, mode=mode)
+    return model
+
+
+def race(sides: dict[str, dict[str, comparison.Trial]], seconds: float) -> None:
+    """All sides take turns, since these times follow the host."""
+    for workload, trials in sides.items():
+        times, end = {name: [] for name in trials}, time.monotonic() + seconds
+        while len(times["stock"]) < ROUNDS or time.monotonic() < end:
+            for name, trial in trials.items():
+                times[name].append(trial.microseconds())
+        for name, own in times.items():
+            figures = "{:.3g}× ({:.3g} to {:.3g})".format(*stats.speedup(times["stock"], own))
+            say(f"{workload}, {name}: {stats.describe(own).median_us / 1000:.3g} ms, {figures}")
+
+
+def main(options: argparse.Namespace, folder: Path) -> bool:
+    def workloads(model: torch.nn.Module) -> dict:
+        return hub.workloads(model, 1, options.tokens, options.new_tokens)
+
+    model = twin(stock := llama(options.layers))
+    say(torch.cuda.get_device_name(), torch.__version__, transformers.__version__)
+    runs, ok = judged_runs(model, workloads(model), folder), True
+    applied = kbench.apply(model, runs, strict=True)
+    for name, run in workloads(model).items():
+        say(f"{name}: {(result := applied.compare(run, seconds=0))}")
+        ok &= result.ok
+    sides = {name: {} for name in workloads(model)}
+    for workload, trials in sides.items():
+        models = {"stock": stock, "kernels": model}
+        if options.compile:
+            models["compiled"] = compiled(stock, options.compile, workload)
+            models["both"] = compiled(model, options.compile, workload)
+        for name, side in models.items():
+            trials[name] = comparison.Trial(side, workloads(side)[workload], gradients=False)
+            first_s = sum(trials[name].microseconds() for _ in range(WARM_UPS)) / 1e6
+            say(f"{workload}, {name}: the first {WARM_UPS} calls took {first_s:.0f} s")
+    race(sides, options.seconds)
+    say(applied)
     return ok
-
-
-def with_compile(model: torch.nn.Module, workloads: dict, seconds: float, what: str) -> None:
-    layers = [m for m in model.modules() if type(m).__name__ in SOLUTIONS]
-    layers = [model] if what == "model" else layers
-    compiled = [torch.compile(layer.forward) for layer in layers]
-
-    def switch(on: bool) -> None:
-        for layer, forward in zip(layers, compiled, strict=True):
-            vars(layer).pop("forward", None)
-            vars(layer).update({"forward": forward} if on else {})
-
-    for name, run in workloads.items():
-        trial, times = comparison.Trial(model, run, gradients=False), ([], [])
-        switch(True)
-        say(f"{name}: compiled in {trial.microseconds() / 1e6:.0f} s")
-        end = time.monotonic() + seconds
-        while len(times[0]) < 6 or time.monotonic() < end:
-            for on in (False, True):
-                switch(on)
-                times[on].append(trial.microseconds())
-        before, after = (stats.describe(side).median_us / 1000 for side in times)
-        figures = "{:.3g}× ({:.3g} to {:.3g})".format(*stats.speedup(*times))
-        say(f"{name}: torch.compile gives {figures}: {before:.3g} ms before, {after:.3g} ms after")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--compile", choices=["model", "modules", "both"])
-    parser.add_argument("--only", choices=["forward", "generate"])
+    parser.add_argument("--compile", choices=["default", "reduce-overhead"])
     parser.add_argument("--layers", type=int, default=16)
     parser.add_argument("--tokens", type=int, default=2048)
     parser.add_argument("--new-tokens", type=int, default=16)
     parser.add_argument("--seconds", type=float, default=3)
-    options = parser.parse_args()
     torch.set_grad_enabled(False)
-    model = llama(options.layers)
-    workloads = hub.workloads(model, 1, options.tokens, options.new_tokens)
-    workloads = {name: run for name, run in workloads.items() if options.only in (None, name)}
-    say(torch.cuda.get_device_name(), torch.__version__, transformers.__version__)
-    if options.compile in ("model", "modules"):
-        sys.exit(with_compile(model, workloads, options.seconds, options.compile))
+    torch.compiler.config.recompile_limit = 32  # All sides share the code of one class.
     with tempfile.TemporaryDirectory() as folder:
         Path(folder).chmod(0o755)
-        sys.exit(
-            not with_kernels(model, workloads, Path(folder), options.seconds, bool(options.compile))
-        )
+        sys.exit(not main(parser.parse_args(), Path(folder)))
