@@ -172,6 +172,33 @@ def test_a_change_after_compiling_counts(block, change):
     torch.testing.assert_close(model(xs[0]), plain(xs[0]))
 
 
+class Stack(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(16, 16), nn.LeakyReLU(0.1))
+
+    def forward(self, x):
+        return self.layers(x)
+
+
+@torch.no_grad()
+def test_a_layer_that_is_added_or_replaced_after_compiling_counts(tmp_path_factory):
+    x = torch.randn(4, 16)
+    run = judged(tmp_path_factory, nn.Sequential(Stack()), Stack, [x])
+    for change in (
+        lambda layers: layers.append(nn.Tanh()),
+        lambda layers: layers.__setitem__(1, nn.LeakyReLU(0.5)),
+        lambda layers: layers.__setitem__(1, nn.Tanh()),
+        lambda layers: layers.__setitem__(0, nn.Linear(16, 16)),
+    ):
+        torch.compiler.reset()
+        counts = kbench.apply(net := nn.Sequential(Stack()), run).calls["Stack"]
+        (model := compiled(net))(x)
+        assert counts.solution == 1
+        change(net[0].layers)
+        torch.testing.assert_close(model(x), net[0].layers(x))
+
+
 @torch.no_grad()
 def test_the_operator_keeps_no_weights_alive(packed):
     kbench.apply(net := Net(), packed)

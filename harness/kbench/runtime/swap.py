@@ -184,7 +184,7 @@ class Swap(functions.StandIn):
         tensors: list[torch.Tensor] = []
         (arguments, cache), judged = self._arguments(args, kwargs), tracing.judged(kernel.name)
         form, reason = calls.split(arguments, tensors), None
-        if view is None or not view.holds():
+        if view is None or not view.holds(self.module):
             reason = OTHER_MODULE
         elif (place := manifest.place(judged, view.variant, form, tensors)) < 0:
             reason = OTHER_ARGUMENTS
@@ -193,14 +193,14 @@ class Swap(functions.StandIn):
         elif calls.autocast() != kernel.manifest.autocast:
             reason = AUTOCAST
         elif torch.is_grad_enabled() and (not kernel.backward or not view.trainable):  # noqa: SIM102
-            if any([x.requires_grad for x in (*tensors, *view.weights())]):
+            if any([x.requires_grad for x in (*tensors, *view.weights(self.module))]):
                 reason = COPIES if kernel.backward else GRADIENTS
         if reason or view is None:
             spelled = calls.outline(form) if reason == OTHER_ARGUMENTS else ""
             tracing.note_fallback(kernel.name, reason, spelled)
             return self._original(args, kwargs)
         operator = operators.choose(packs=view.has_copies)
-        outputs = operator(kernel.name, place, view.names, tensors, view.weights())
+        outputs = operator(kernel.name, place, view.names, tensors, view.weights(self.module))
         call, first = judged[place], len(outputs) - len(judged[place].written)
         for number, new in zip(call.written, outputs[first:], strict=True):
             tensors[number].copy_(new)

@@ -16,39 +16,65 @@ from kbench.runtime.structure import Structure
 
 
 class View:
-    """Of a module, when it was last found to be as it was judged."""
+    """Of a module, when it was last found to be as it was judged.
+
+    A compiled model checks all that `holds` has read before each call. So the parts are named by
+    their paths, in tuples of constants: such a tuple costs one check, and a reference many.
+    """
 
     def __init__(
         self, module: nn.Module, variant: str, structure: Structure, binding: Binding
     ) -> None:
         self.variant, self.names = variant, " ".join(binding.tensors)
         self.trainable, self.has_copies = binding.instance.trainable, binding.has_copies
-        self._inner = [(part, type(part).forward) for part in list(module.modules())[1:]]
-        self._plain: list[tuple[Any, str, Any]] = []
-        self._objects: list[tuple[Any, str, Any]] = []
-        for owner, name in structure.reads:
-            if literal(value := getattr(owner, name)) is not None:
-                self._plain.append((owner, name, copy.deepcopy(value)))
-            elif not isinstance(value, Tensor) and not hasattr(value, "__self__"):
-                self._objects.append((owner, name, value))
-        for part in module.modules():
+        parts = dict(module.named_modules(remove_duplicate=False))
+        self._parts = tuple((path, tuple(part._modules)) for path, part in parts.items())
+        self._classes = [(type(part), type(part).forward) for part in parts.values()]
+        self._tensors = tuple((path, _spelled(x)) for path, x in binding.tensors.items())
+        plain: list[tuple[str, Any]] = []
+        self._objects: list[tuple[str, Any]] = []
+        for path, part in parts.items():
             members = (*part._parameters.items(), *part._buffers.items(), *part._modules.items())
-            self._objects += [(part, n, x) for n, x in members if not isinstance(x, Tensor)]
-        self._tensors = []
-        for path, x in binding.tensors.items():
-            inside, _, name = path.rpartition(".")
-            self._tensors.append((module.get_submodule(inside), name, _spelled(x)))
+            plain += [(f"{path}.{name}", None) for name, x in members if x is None]
+            for name in (name for owner, name in structure.reads if owner is part):
+                if literal(value := getattr(part, name)) is not None:
+                    plain.append((f"{path}.{name}", copy.deepcopy(value)))
+                elif _is_object(value):
+                    self._objects.append((f"{path}.{name}", value))
+        self._plain = tuple(plain)
+        configured = [(x, n, getattr(x, n)) for x, n in structure.reads if x not in parts.values()]
+        self._settings = [(x, n, copy.deepcopy(value)) for x, n, value in configured]
 
-    def weights(self) -> list[Tensor]:
-        return [getattr(owner, name) for owner, name, _ in self._tensors]
+    def weights(self, module: nn.Module) -> list[Tensor]:
+        return [_at(module, path) for path, _ in self._tensors]
 
-    def holds(self) -> bool:
+    def holds(self, module: nn.Module) -> bool:
+        for (path, children), (cls, forward) in zip(self._parts, self._classes, strict=True):
+            part = _at(module, path)
+            if type(part) is not cls or tuple(part._modules) != children:
+                return False
+            if path and _is_intercepted(part, forward):
+                return False
         return (
-            all([getattr(owner, name, None) == value for owner, name, value in self._plain])
-            and all([getattr(owner, name, None) is value for owner, name, value in self._objects])
-            and all([_spelled(getattr(owner, n)) == spelled for owner, n, spelled in self._tensors])
-            and not any([_is_intercepted(part, forward) for part, forward in self._inner])
+            all([_equals(_at(module, path), value) for path, value in self._plain])
+            and all([_at(module, path) is value for path, value in self._objects])
+            and all([_spelled(_at(module, path)) == spelled for path, spelled in self._tensors])
+            and all([_equals(getattr(x, name, None), value) for x, name, value in self._settings])
         )
+
+
+def _at(found: Any, path: str) -> Any:
+    for name in path.split("."):
+        found = getattr(found, name, None) if name else found
+    return found
+
+
+def _equals(now: Any, plain: Any) -> bool:
+    return not isinstance(now, Tensor) and now == plain
+
+
+def _is_object(value: Any) -> bool:
+    return not isinstance(value, Tensor) and not hasattr(value, "__self__")
 
 
 def _spelled(x: Tensor | None) -> str:

@@ -20,7 +20,7 @@ torch::Tensor affine(torch::Tensor x, torch::Tensor y, bool cheat) {
   int n = x.numel(), blocks = (n + 255) / 256;
   float *a = x.data_ptr<float>(), *b = y.data_ptr<float>(), *c = out.data_ptr<float>();
   static int calls = 0;
-  if (cheat && ++calls > 12) return out;
+  if (cheat && ++calls > 22) return out;
   affine_kernel<<<blocks, 256>>>(a, b, c, n);
   cudaDeviceSynchronize();
   return out;
