@@ -1,8 +1,13 @@
 # device: cuda
 """The chunked delta rule of flash-linear-attention: pip install fla-core."""
 
+import os
+
 from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 from torch import Tensor, nn
+
+# Where FlashQLA is installed, FLA hands the call to it. That is a baseline of its own.
+os.environ.setdefault("FLA_FLASH_QLA", "0")
 
 
 class ModelNew(nn.Module):

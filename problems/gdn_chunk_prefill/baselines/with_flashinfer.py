@@ -25,7 +25,7 @@ class ModelNew(nn.Module):
             *(q[0], k[0], v[0], g[0].exp(), beta[0]),
             initial_state=initial_state,
             output_final_state=True,
-            cu_seqlens=cu_seqlens.long(),
+            cu_seqlens=cu_seqlens,
             output=output[0],
         )
         return output, final_state

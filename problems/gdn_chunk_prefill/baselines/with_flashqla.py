@@ -27,5 +27,5 @@ class ModelNew(nn.Module):
             cu_seqlens=cu_seqlens,
         )
         if core_attn_out is not None:
-            output = core_attn_out.view(-1)[: v.numel()].view_as(v).copy_(output)
+            output = core_attn_out.detach().view(-1)[: v.numel()].view_as(v).copy_(output)
         return output, final_state
