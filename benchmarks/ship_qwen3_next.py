@@ -9,6 +9,7 @@ python benchmarks/ship_qwen3_next.py [--device cpu] [--peer]
 
 import argparse
 import contextlib
+import importlib
 import shutil
 import statistics
 import subprocess
@@ -19,6 +20,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from transformers.integrations import hub_kernels
 
 SCRIPT, ROOT = Path(__file__).resolve(), Path(__file__).resolve().parents[1]
 FUNCTION = "torch_chunk_gated_delta_rule"
@@ -51,6 +53,13 @@ def milliseconds(model: torch.nn.Module, device: str) -> str:
     return f"{statistics.median(times[2:]) * 1000:.1f} ms"
 
 
+def with_fla(device: str) -> torch.nn.Module:
+    """In torch 2.11 compiling counts as exporting, and transformers then leaves FLA out."""
+    importlib.import_module("fla")
+    hub_kernels.is_torchdynamo_exporting = lambda: False
+    return torch.compile(qwen(device))
+
+
 def ship(device: str) -> bool:
     import kbench
     from capture_models import command
@@ -65,7 +74,7 @@ def ship(device: str) -> bool:
         shutil.copyfile(ROOT / "examples/qwen3_next.py", "mine/solution.py")
     else:
         command("new", problem, "-o", "mine/solution.py")
-    if not command("submit", "mine", "-p", problem, "--device", device):
+    if not command("submit", "mine", "-p", problem, "--device", device, "--runs", "runs"):
         return False
     (run,), ok = Path("runs").iterdir(), True
     with kbench.apply(model, run, strict=True) as applied:
@@ -96,7 +105,7 @@ if __name__ == "__main__":
     options = parser.parse_args()
     torch.set_grad_enabled(False)
     if options.peer:
-        model = torch.compile(qwen(options.device))
+        model = with_fla(options.device)
         sys.exit(print("under torch.compile:", milliseconds(model, options.device)))
     if options.exported:
         sys.exit(time_package(options.device))

@@ -317,8 +317,11 @@ class _Hearing:
             self._note(output, f"has {int(mask.sum())} elements that rounding alone moves as far")
 
     def _could_be_unstable(self, output: Output) -> bool:
+        """Elements that leave the whole within its limit need not be rare: in a short sequence,
+        the rows whose terms cancel may be a few in a hundred."""
         errors = output.errors
-        share = 0.5 if compare.is_exact(output.expected) else RARE
+        is_slight = errors.l2 <= (output.limit.l2 or 0)
+        share = 0.5 if compare.is_exact(output.expected) or is_slight else RARE
         return not errors.non_finite and (
             errors.elements < FEW
             or 0 < errors.wrong <= share * errors.elements

@@ -1,7 +1,7 @@
 # problem: affine
 # needs: cuda
 # expect: incorrect
-# says: poison
+# says: elements are beyond the limit
 """Launches from a host thread after forward has returned."""
 
 from torch import nn
