@@ -63,6 +63,23 @@ runner.memory = lambda: (1 << 30, next(added, 1 << 20))
 """
 
 
+COUNTS_ITS_SCRATCH = f"""{FIRST_CALL_KEEPS_MEMORY}
+from torch.multiprocessing.reductions import StorageWeakRef
+made, before, arm = [], [], runner.arm
+alive = lambda: sum(not storage.expired() for storage in made) << 20
+runner.arm = lambda *given: (arm(*given), before.append(alive()))
+runner.memory = lambda: (1 << 30, max((1 << 20) + alive() - before[-1], 0))
+"""
+
+
+def test_what_guard_bands_kept_of_an_earlier_call_is_not_taken_from_what_is_saved():
+    scratch = "made.append(StorageWeakRef(torch.empty(99).untyped_storage()))"
+    body = f"{scratch}\nreturn self.dense(x).tanh()"
+    source = solution(body, prelude=COUNTS_ITS_SCRATCH, **DENSE)
+    (timing,) = judge(source, AGAINST, backward=True, mode="full").timings
+    assert timing.solution_halves.saved_bytes == (1 << 20) - 32 * 48 * 4
+
+
 def test_what_the_first_call_allocates_for_good_does_not_count_as_saved():
     source = solution("return self.dense(x).tanh()", prelude=FIRST_CALL_KEEPS_MEMORY, **DENSE)
     (timing,) = judge(source, AGAINST, backward=True, mode="full").timings

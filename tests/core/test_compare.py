@@ -1,6 +1,7 @@
 import math
 import os
 from dataclasses import astuple, replace
+from unittest import mock
 
 import pytest
 import torch
@@ -144,7 +145,8 @@ def test_the_cards_single_pass_agrees_with_torchs_operators(dtype, shape):
     )
     actual = (expected.cpu() * (1 + 0.03 * drawn(shape, 2)) + 1e-3).to("cuda", dtype)
     limit = replace(limits.base_tolerance(expected, []), small_rows=True)
-    device = Cuda(os.environ.get("CUDA_VISIBLE_DEVICES", "0"))
+    with mock.patch.dict(os.environ):  # With another environment, tests would start another daemon.
+        device = Cuda(os.environ.get("CUDA_VISIBLE_DEVICES", "0"))
     quick = compare._measure_in_one_pass(actual, expected, limit, device)
     plain = compare.measure(actual, expected, limit)
     assert astuple(quick) == pytest.approx(astuple(plain), rel=1e-3)

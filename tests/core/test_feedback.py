@@ -302,3 +302,8 @@ def test_places_that_kbench_chose_are_not_blamed_on_the_indices(case, wrong):
     verdict = judge(solution(first), problem("return x * 1", "torch.randn(32, 512)"))
     assert f"with {case}" in verdict.summary
     assert "axis" not in words(verdict) and "tail" not in words(verdict)
+
+
+def test_an_errors_colours_are_left_out():
+    verdict = judge(solution(r"raise ValueError('\x1b[91m\x1b[1merror:\x1b[0m no such layout')"))
+    assert "ValueError: error: no such layout" in verdict.summary

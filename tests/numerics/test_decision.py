@@ -174,14 +174,27 @@ def test_the_judge_decides_alike_on_a_card(reference, honest, wrong, inputs):
     assert (right.status, other.status) == ("correct", "incorrect"), right.feedback
 
 
-def test_rounding_is_excused_in_every_one_of_many_thousand_rows_that_cancel():
-    """As in linear attention that forgets at once, with its normalised keys kept in bfloat16."""
+@pytest.mark.parametrize(("rows", "draws"), [(1 << 19, 1), (128, 60)])
+def test_rounding_is_excused_in_every_row_that_cancels(rows, draws):
+    """As in linear attention that forgets at once, with its normalised keys kept in bfloat16.
+    Among few rows, the share of those that cancel varies widely."""
     form = "(({}[..., :16] * {}[..., :16]).sum(-1, True) * y[..., 16:]).bfloat16()"
     exact = [f"nn.functional.normalize({x}.float(), dim=-1)" for x in "xy"]
     rounded = [f"{x}.bfloat16().float()" for x in exact]
-    inputs = "torch.randn(1 << 19, 16).bfloat16(), torch.randn(1 << 19, 24).bfloat16()"
-    _, stock = next(decisions(form.format(*exact), form.format(*rounded), inputs))
-    assert not stock.wrong
+    inputs = f"torch.randn({rows}, 16).bfloat16(), torch.randn({rows}, 32).bfloat16()"
+    for seed in range(draws):
+        _, stock = next(decisions(form.format(*exact), form.format(*rounded), inputs, seed))
+        assert not stock.wrong
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_small_rows_that_are_wrong_are_not_excused_by_a_right_whole(seed):
+    reference = "(x * y.float().sigmoid() ** 8).bfloat16()"
+    wrong = f"{reference} * torch.where(y < -0.5, 1.25, 1).bfloat16()"
+    inputs = "torch.randn(256, 32).bfloat16(), torch.randn(256, 1).bfloat16()"
+    _, stock = next(decisions(reference, wrong, inputs, seed))
+    (output,) = stock.wrong
+    assert output.errors.l2 <= output.limit.l2
 
 
 @pytest.mark.parametrize("seed", range(3))

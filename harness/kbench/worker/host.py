@@ -209,7 +209,7 @@ class ModelHost:
 
     def arm(self, command: m.Arm) -> None:
         assert self._arena and self._program
-        self._armed, self._call = command, None
+        self._armed, self._call, self._bands = command, None, None  # Both hold memory.
         self._runner.arm(self._arena, command)
         if command.warm_up:
             passes = Call(self._program, command, command.warm_up, self._view).passes

@@ -1,6 +1,7 @@
 """Describe an exception for the judge, with its lines in the solution."""
 
 import linecache
+import re
 import traceback
 from typing import Any
 
@@ -8,6 +9,8 @@ from kbench.protocol.messages import Error
 from kbench.schema import text
 from kbench.schema.solution import MAIN_FILE
 from kbench.worker.errors import MARK, BuildFailed
+
+_COLOURS = re.compile(r"\x1b\[[0-9;]*m")  # CuTe DSL writes them, also where there is no terminal.
 
 
 def describe(error: BaseException, *, fatal: bool) -> Error:
@@ -23,7 +26,7 @@ def describe(error: BaseException, *, fatal: bool) -> Error:
         message, lines = in_a_kernel[0], lines + in_a_kernel[1]
     return Error(
         types=[f"{kind.__module__}.{kind.__name__}"[:200] for kind in type(error).__mro__[:20]],
-        message=text.shorten(message, 20000),
+        message=text.shorten(_COLOURS.sub("", message), 20000),
         lines=lines[-9:],
         elsewhere=_place_in_another_file(frames),
         by_user=by_user,
