@@ -36,6 +36,13 @@ def entries(figures):
     ]
 
 
+def test_a_boards_entries_share_one_baseline():
+    gains = {10: 2.0, 20: 4.0, 40: None}  # One had a faster library than the next, and one none.
+    found = [entry_of(made.verdict(time=time, gain=gain)) for time, gain in gains.items()]
+    assert [entry.gain for entry in ranking.rank(found)] == pytest.approx([2, 1, 0.5])
+    assert ranking.rank(found[-1:])[0].gain is None
+
+
 def test_ties_do_not_chain():
     ranked = ranking.rank(entries([(3.0, 0.06), (2.9, 0.06), (2.8, 0.06), (9.0, 0.06)]))
     assert ranking.places(ranked) == ["=1", "=1", "3", "4"]

@@ -34,12 +34,16 @@ def boards(runs: list[Stored]) -> list[Board]:
 def rank(entries: Iterable[Entry]) -> list[Entry]:
     """By their own times, since each has timed the reference anew and would carry its noise."""
     ordered = sorted(entries, key=lambda e: (not e.ranked, e.time_us or math.inf, e.name, e.run))
+    # One bar for all, since not every entry was judged where the same libraries were installed.
+    bar_us = min((e.gain * e.time_us for e in ordered if e.gain and e.time_us), default=None)
     result = []
     intervals = (e.time_interval_us if e.ranked and e.time_us else None for e in ordered)
     for entry, place in zip(ordered, ranks(intervals), strict=True):
         standing: dict[str, object] = {"rank": None}
         if place is not None and entry.time_us:
             standing = {"rank": place, "over_best": entry.time_us / (ordered[0].time_us or 1)}
+        if bar_us and entry.time_us:
+            standing["gain"] = bar_us / entry.time_us
         result.append(entry.model_copy(update=standing))
     return result
 

@@ -54,7 +54,7 @@ class Entry(Record):
     speedup: Figure | None = None
     interval: Interval | None = None
     gain: Figure | None = None
-    """Over the fastest baseline, if the verdict has one."""
+    """Over the fastest baseline that a verdict of its board has."""
     over_best: Figure | None = None
     """`time_us` as a multiple of the best. Entries that tied may have been timed side by side."""
     time_us: Figure | None = None
