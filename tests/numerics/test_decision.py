@@ -174,14 +174,16 @@ def test_the_judge_decides_alike_on_a_card(reference, honest, wrong, inputs):
     assert (right.status, other.status) == ("correct", "incorrect"), right.feedback
 
 
-@pytest.mark.parametrize(("rows", "draws"), [(1 << 19, 1), (128, 60)])
-def test_rounding_is_excused_in_every_row_that_cancels(rows, draws):
+@pytest.mark.parametrize(
+    ("rows", "width", "draws"), [(1 << 19, 24, 1), (1 << 19, 32, 1), (128, 32, 60)]
+)
+def test_rounding_is_excused_in_every_row_that_cancels(rows, width, draws):
     """As in linear attention that forgets at once, with its normalised keys kept in bfloat16.
     Among few rows, the share of those that cancel varies widely."""
     form = "(({}[..., :16] * {}[..., :16]).sum(-1, True) * y[..., 16:]).bfloat16()"
     exact = [f"nn.functional.normalize({x}.float(), dim=-1)" for x in "xy"]
     rounded = [f"{x}.bfloat16().float()" for x in exact]
-    inputs = f"torch.randn({rows}, 16).bfloat16(), torch.randn({rows}, 32).bfloat16()"
+    inputs = f"torch.randn({rows}, 16).bfloat16(), torch.randn({rows}, {width}).bfloat16()"
     for seed in range(draws):
         _, stock = next(decisions(form.format(*exact), form.format(*rounded), inputs, seed))
         assert not stock.wrong

@@ -8,7 +8,7 @@ from kbench.numerics import compare
 from kbench.numerics.compare import Errors, Limit
 
 FEW = 256  # With fewer elements, one draw says little about an output's usual error or size.
-RARE = 0.01  # At most this share of an output's elements can be excused as unstable.
+RARE = 0.01  # At most this share of an output's elements may be far off and count as unstable.
 MEANINGLESS = 0.1  # With a spread above this, the reference cannot tell right from wrong.
 NOISE = Errors(FEW, 0, 40.0, 250.0)  # Where the right answer is 0 and the reference gives noise.
 _FLIPPED = Limit(None, MEANINGLESS)

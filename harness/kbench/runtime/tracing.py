@@ -42,8 +42,11 @@ class View:
                 elif _is_object(value):
                     self._objects.append((f"{path}.{name}", value))
         self._plain = tuple(plain)
-        configured = [(x, n, getattr(x, n)) for x, n in structure.reads if x not in parts.values()]
-        self._settings = [(x, n, copy.deepcopy(value)) for x, n, value in configured]
+        self._settings = [
+            (config, name, copy.deepcopy(getattr(config, name)))
+            for config, name in structure.reads
+            if not isinstance(config, nn.Module)
+        ]
 
     def weights(self, module: nn.Module) -> list[Tensor]:
         return [_at(module, path) for path, _ in self._tensors]

@@ -66,10 +66,9 @@ class Confined:
     def pin(self, *cores: int) -> None:
         """Keep the sandbox to these processor cores. From inside, that cannot be changed."""
         self.await_start()
-        for pid in usage.members(self._group):
+        for _, thread in usage.threads(usage.members(self._group)):
             with contextlib.suppress(OSError):
-                for thread in os.listdir(f"/proc/{pid}/task"):
-                    os.sched_setaffinity(int(thread), cores)
+                os.sched_setaffinity(thread, cores)
 
     def thread_ticks(self) -> usage.ThreadTicks:
         self.await_start()

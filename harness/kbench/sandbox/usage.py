@@ -21,14 +21,22 @@ def members(group: int) -> list[int]:
     return found
 
 
+def threads(processes: list[int]) -> list[tuple[int, int]]:
+    """The ids of each one's process, and its own."""
+    found: list[tuple[int, int]] = []
+    for pid in processes:
+        with contextlib.suppress(OSError):
+            found += [(pid, int(thread)) for thread in os.listdir(f"/proc/{pid}/task")]
+    return found
+
+
 def thread_ticks(group: int) -> ThreadTicks:
     found = {}
-    for pid in members(group):
+    for pid, thread in threads(members(group)):
         with contextlib.suppress(OSError, ValueError):
-            for thread in Path(f"/proc/{pid}/task").iterdir():
-                after_name = (thread / "stat").read_bytes().rpartition(b")")[2].split()
-                user, system = map(int, after_name[11:13])
-                found[pid, int(thread.name)] = user + system
+            stat = Path(f"/proc/{pid}/task/{thread}/stat").read_bytes()
+            user, system = map(int, stat.rpartition(b")")[2].split()[11:13])
+            found[pid, thread] = user + system
     return found
 
 
@@ -37,7 +45,7 @@ def broken_limit(group: int, folders: list[Path], limits: Limits) -> str | None:
     processes = members(group)
     if len(processes) > limits.processes:
         return f"more than {limits.processes} processes"
-    if _threads(processes) > limits.threads:  # RLIMIT_NPROC needs a user or namespaces.
+    if len(threads(processes)) > limits.threads:  # RLIMIT_NPROC needs a user or namespaces.
         return f"more than {limits.threads} threads"
     # Resident sizes count pages shared after a fork many times, but are far quicker to read.
     if all(_memory(processes, exact=exact) > limits.memory for exact in (False, True)):
@@ -45,14 +53,6 @@ def broken_limit(group: int, folders: list[Path], limits: Limits) -> str | None:
     if sum(map(_size, folders)) > limits.disk:
         return f"more than {limits.disk >> 20} MiB of files"
     return None
-
-
-def _threads(processes: list[int]) -> int:
-    total = 0
-    for pid in processes:
-        with contextlib.suppress(OSError):
-            total += len(os.listdir(f"/proc/{pid}/task"))
-    return total
 
 
 def _memory(processes: list[int], *, exact: bool) -> int:
