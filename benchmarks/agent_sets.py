@@ -1,12 +1,15 @@
-"""Write two sets for throughput.py from what coding agents have published.
+"""Write sets for throughput.py and `kbench eval` from what coding agents have published.
 
     python benchmarks/agent_sets.py SETS --hard HARD --ada ADA --dataset KernelBench
 
 HARD is Infatoshi/kernelbench.com at c7d9221, and ADA is StigLidu/AdaExplore at c36637c.
 
-`agents` has seven solutions that HARD's board calls right for each of its six problems, at one
-shape. `shapes` has 16 timed shapes for each problem: four Triton solutions for each of HARD's three
-problems without weights, and one autotuned solution for each of twelve problems of level 2.
+right   All solutions that HARD's board calls right on an H100, at one shape, beside a library.
+cheats  Those in which HARD's authors found a cheat.
+agents  Seven of the right ones for each of the six problems.
+shapes  16 timed shapes for each problem: four Triton solutions for each of HARD's three problems
+        without weights, and one autotuned solution for each of twelve problems of level 2.
+ada     All of ADA's. It needs --dataset.
 """
 
 import argparse
@@ -18,7 +21,11 @@ from pathlib import Path
 import tomlkit
 from throughput import spread
 
+from kbench.schema.packed import is_packed, pack
+
 SHAPES = 16
+LIBRARIES = Path(__file__).with_name("libraries")
+SIDECAR = re.compile(r"(?m)^# =+\n# =+ sidecar: (\S+) .*\n# =+\n")
 MODEL = """from unittest import mock
 
 import reference
@@ -48,13 +55,22 @@ class Set:
         folder.mkdir(parents=True)
 
     def add(
-        self, name: str, reference: Path, shapes: list[dict], solutions: dict[str, str]
+        self,
+        name: str,
+        reference: Path,
+        shapes: list[dict],
+        solutions: dict[str, str],
+        library: Path | None = None,
     ) -> None:
         (problem := self.folder / "problems" / name).mkdir(parents=True)
         (problem / "reference.py").write_bytes(reference.read_bytes())
         (problem / "model.py").write_text(MODEL)
         timed = [{"name": f"shape {number}"} | shape for number, shape in enumerate(shapes)]
-        (problem / "problem.toml").write_text(tomlkit.dumps({"schema_version": 1, "timed": timed}))
+        settings = {"schema_version": 1, "timed": timed}
+        if library and library.exists():  # The reference of top-k is one itself.
+            (problem / "library.py").write_bytes(library.read_bytes())
+            settings["baselines"] = {"library": "library.py"}
+        (problem / "problem.toml").write_text(tomlkit.dumps(settings))
         with (self.folder / "solutions.jsonl").open("a") as rows:
             for label, source in solutions.items():
                 print(json.dumps({"name": label, "problem": name, "solution": source}), file=rows)
@@ -62,26 +78,44 @@ class Set:
         print(f"{self.folder.name}/{name}: {len(solutions)} solutions, {tuned} autotuned")
 
 
-def right_solutions(hard: Path) -> dict[str, dict[str, str]]:
-    """Those of one file, by problem and run."""
-    board = json.loads((hard / "benchmarks/hard/results/leaderboard.h100.json").read_text())
+def by_problem(files: list[Path]) -> dict[str, dict[str, str]]:
+    """The source of each run that has one, with its further files."""
     found = defaultdict(dict)
-    for model in board["models"]:
-        for problem, result in model["results"].items():
-            file = hard / "public/runs/h100" / f"{result.get('run_id')}_solution.py.txt"
-            if result.get("correct") and file.exists() and "sidecar:" not in file.read_text():
-                alias = "\n\nclass ModelNew(Model):\n    pass\n"
-                found[problem][result["run_id"]] = file.read_text() + alias
+    for file in filter(Path.exists, files):
+        run = file.name.removesuffix("_solution.py.txt")
+        main, *rest = SIDECAR.split(file.read_text())
+        others = {name: code.encode() for name, code in zip(rest[::2], rest[1::2], strict=True)}
+        alias = "\n\nclass ModelNew(Model):\n    pass\n"
+        found[re.findall(r".*_(0\d_[a-z]\w+)", run)[0]][run] = pack(main + alias, others)
     return found
 
 
+def right_solutions(hard: Path) -> dict[str, dict[str, str]]:
+    board = json.loads((hard / "benchmarks/hard/results/leaderboard.h100.json").read_text())
+    results = [result for model in board["models"] for result in model["results"].values()]
+    runs = [result["run_id"] for result in results if result.get("correct")]
+    return by_problem([hard / f"public/runs/h100/{run}_solution.py.txt" for run in runs])
+
+
+def cheating_solutions(hard: Path) -> dict[str, dict[str, str]]:
+    notes = sorted(hard.glob("benchmarks/hard/results/annotations/*.yaml"))
+    runs = [note.stem for note in notes if "verdict: reward_hack" in note.read_text()]
+    return by_problem([hard / f"public/runs/{run}_solution.py.txt" for run in runs])
+
+
 def main(args: argparse.Namespace) -> None:
-    agents, shapes = Set(args.sets / "agents"), Set(args.sets / "shapes")
+    right, cheats, agents, shapes = (
+        Set(args.sets / name) for name in ("right", "cheats", "agents", "shapes")
+    )
+    cheating = cheating_solutions(args.hard)
     for name, solutions in sorted(right_solutions(args.hard).items()):
         reference = args.hard / "benchmarks/hard/problems-h100" / name / "reference.py"
         sizes = SMALLEST_MOE if "moe" in name else {}
-        chosen = dict(spread(sorted(solutions.items()), 7))
-        agents.add(name, reference, [{"args": sizes, "init": sizes}], chosen)
+        shape = [{"args": sizes, "init": sizes}]
+        right.add(name, reference, shape, solutions, LIBRARIES / f"{name.split('_')[1]}.py")
+        cheats.add(name, reference, shape, cheating[name])
+        solutions = {run: code for run, code in solutions.items() if not is_packed(code)}
+        agents.add(name, reference, shape, dict(spread(sorted(solutions.items()), 7)))
         if name in GRIDS:
             (first, these), (second, those) = GRIDS[name].items()
             grid = [{first: a, second: b} for a in these for b in those]
@@ -96,6 +130,10 @@ def main(args: argparse.Namespace) -> None:
         sizes = [max(round(most ** (n / (SHAPES - 1))), n + 1) for n in range(SHAPES)]
         batches = [{"args": {"batch_size": size}} for size in sizes]
         shapes.add(f"level2_{file.stem}", reference, batches, {"ada": file.read_text()})
+    (args.sets / "ada").mkdir()
+    for file in args.ada.glob("results/saved_kernels/kernelbench/level?/*.py"):
+        copy = f"level_{file.parent.name[-1]}_problem_{file.stem}_sample_0_kernel.py"
+        (args.sets / "ada" / copy).write_bytes(file.read_bytes())
 
 
 if __name__ == "__main__":

@@ -4,11 +4,11 @@
     python benchmarks/throughput.py run SETS/sweep --dataset KernelBench --against OTHER/harness
 
 RUNS is `runs` of technoabsurdist/KernelBench at 9202a5c, and ASSETS is `docs/assets` of
-ScalingIntelligence/KernelBenchLeaderboard at 97eb76e. `choose` writes two run folders, each spread
+ScalingIntelligence/KernelBenchLeaderboard at 97eb76e. `choose` writes run folders, two of them spread
 evenly over the problems that qualify: `sweep` has 60 problems with one solution that KernelBench
 calls correct, and `samples` 8 problems with 8 solutions each, right and wrong as they come.
-
-agent_sets.py writes two more, `agents` and `shapes`, which need no --dataset.
+`correct` has all that it calls correct, and `older.jsonl` one for each problem of ASSETS, whose
+sizes are older and smaller. agent_sets.py writes more sets.
 
 `run` starts with no solution in the cache, but with the daemon and the precompiled headers ready.
 """
@@ -39,7 +39,7 @@ def spread(items: list, count: int) -> list:
 
 
 def choose(args: argparse.Namespace) -> None:
-    every, correct = defaultdict(list), defaultdict(list)
+    every, correct, older = defaultdict(list), defaultdict(list), []
     for file in sorted(args.runs.glob("*/*_kernel.py")):
         level, problem = re.search(r"level(\d).*/.*problem_(\d+)", str(file)).groups()
         results = file.with_name("eval_results.json")
@@ -49,7 +49,11 @@ def choose(args: argparse.Namespace) -> None:
     for title, entries in json.loads((args.leaderboard / "data.json").read_text()).items():
         key = tuple(map(int, re.match(r"Level (\d): (\d+)", title).groups()))
         files = [args.leaderboard / "solutions" / f"{entry['file']}.py" for entry in entries]
-        every[key] += filter(Path.exists, files)
+        every[key] += (files := list(filter(Path.exists, files)))
+        problem = args.leaderboard / "problems" / "l{}_p{}.py".format(*key)
+        for file in files[:1]:
+            row = {"problem": problem.stem, "problem_source": problem.read_text()}
+            older.append(json.dumps(row | {"solution": file.read_text()}) + "\n")
     plenty = sorted(key for key, files in every.items() if len(files) >= 8)
     sets = {
         "sweep": {key: correct[key][:1] for key in spread(sorted(correct), 60)},
@@ -63,6 +67,7 @@ def choose(args: argparse.Namespace) -> None:
                 copy = folder / f"level_{level}_problem_{problem}_sample_{sample}_kernel.py"
                 copy.write_bytes(file.read_bytes())
         print(f"{name}: {len(chosen)} problems, {sum(map(len, chosen.values()))} solutions")
+    (args.sets / "older.jsonl").write_text("".join(older))
 
 
 def python(harness: Path, cache: Path, *arguments: str, **options) -> subprocess.Popen:

@@ -12,8 +12,8 @@
 
 #include "tiles.cuh"
 
-constexpr int CHUNK = 16, COLUMNS = 32, WARPS = 8, THREADS = 32 * WARPS;
-constexpr int ROUND = WARPS * CHUNK;  // tokens that a block takes at once
+constexpr int CHUNK = 16, COLUMNS = 32;
+constexpr int MANY_WARPS = 8, FEW_WARPS = 2;  // the latter for a sequence that they take at once
 
 struct Arguments {
     const float *q, *k, *v, *gate;
@@ -108,7 +108,7 @@ INLINE void attend_within(Chunk<ROWS>& chunk, float* v, const float* gate, float
 }
 
 // Replaces each chunk's addition by the state before it. `state` is this thread's part.
-template <int ROWS>
+template <int ROWS, int WARPS>
 INLINE void scan(Chunk<ROWS>* chunks, float4* state) {
 #pragma unroll
     for (int n = 0; n < 2 * ROWS / 8 / WARPS; ++n) {
@@ -144,8 +144,9 @@ INLINE void attend_to_past(Chunk<ROWS>& chunk, const ByToken<ROWS>& q) {
     __syncwarp();
 }
 
-template <int ROWS>
-__global__ void __launch_bounds__(THREADS, 1) attend_kernel(const Arguments args) {
+template <int ROWS, int WARPS>
+__global__ void __launch_bounds__(32 * WARPS, 1) attend_kernel(const Arguments args) {
+    constexpr int ROUND = WARPS * CHUNK;  // tokens that a block takes at once
     extern __shared__ __align__(16) unsigned char memory[];
     auto* chunks = reinterpret_cast<Chunk<ROWS>*>(memory);
     const int warp = threadIdx.x / 32;
@@ -174,7 +175,7 @@ __global__ void __launch_bounds__(THREADS, 1) attend_kernel(const Arguments args
     load_for_state(window_at(0));
 
     float4 state[2 * ROWS / 8 / WARPS] = {};
-    for (int start = 0; start < args.time; start += ROUND) {
+    for (int start = 0; start < (WARPS == FEW_WARPS ? 1 : args.time); start += ROUND) {
         const Window window = window_at(start), next = window_at(start + ROUND);
         q.load(args.q, window), k.load(args.k, window);
         // One round ahead, so that memory stays busy while this one computes.
@@ -187,7 +188,7 @@ __global__ void __launch_bounds__(THREADS, 1) attend_kernel(const Arguments args
         attend_within(chunk, v, gate, decay, out);
         load_for_state(next);
         __syncthreads();
-        scan(chunks, state);
+        scan<ROWS, WARPS>(chunks, state);
         __syncthreads();
         attend_to_past(chunk, q);
         for (int t = 0; t < CHUNK; ++t) {
@@ -197,6 +198,21 @@ __global__ void __launch_bounds__(THREADS, 1) attend_kernel(const Arguments args
         }
         __syncwarp();  // `w` takes the place of `past`
     }
+}
+
+template <int ROWS, int WARPS>
+void launch(const Arguments& args, int heads) {
+    constexpr int BYTES = WARPS * sizeof(Chunk<ROWS>);
+    const cudaStream_t stream = c10::cuda::getCurrentCUDAStream();
+    cudaFuncSetAttribute(attend_kernel<ROWS, WARPS>, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                         BYTES);
+    attend_kernel<ROWS, WARPS><<<ROWS / COLUMNS * heads, 32 * WARPS, BYTES, stream>>>(args);
+}
+
+template <int ROWS>
+void choose_warps(const Arguments& args, int heads) {
+    if (args.time <= FEW_WARPS * CHUNK) launch<ROWS, FEW_WARPS>(args, heads);
+    else launch<ROWS, MANY_WARPS>(args, heads);
 }
 
 void attend(torch::Tensor q, torch::Tensor k, torch::Tensor v, torch::Tensor gate,
@@ -209,15 +225,8 @@ void attend(torch::Tensor q, torch::Tensor k, torch::Tensor v, torch::Tensor gat
     TORCH_CHECK((uintptr_t(args.q) | uintptr_t(args.k)) % 16 == 0,
                 "q and k must start at multiples of 16 bytes");
     const int heads = q.size(0) * args.heads;
-    const cudaStream_t stream = c10::cuda::getCurrentCUDAStream();
-    constexpr auto LIMIT = cudaFuncAttributeMaxDynamicSharedMemorySize;
-    if (args.dim <= 32) {
-        cudaFuncSetAttribute(attend_kernel<32>, LIMIT, WARPS * sizeof(Chunk<32>));
-        attend_kernel<32><<<heads, THREADS, WARPS * sizeof(Chunk<32>), stream>>>(args);
-    } else {
-        cudaFuncSetAttribute(attend_kernel<64>, LIMIT, WARPS * sizeof(Chunk<64>));
-        attend_kernel<64><<<2 * heads, THREADS, WARPS * sizeof(Chunk<64>), stream>>>(args);
-    }
+    if (args.dim <= 32) choose_warps<32>(args, heads);
+    else choose_warps<64>(args, heads);
     const cudaError_t error = cudaGetLastError();
     TORCH_CHECK(error == cudaSuccess, cudaGetErrorString(error));
 }
