@@ -19,9 +19,8 @@ from collections import defaultdict
 from pathlib import Path
 
 import tomlkit
-from throughput import spread
-
 from kbench.schema.packed import is_packed, pack
+from throughput import spread
 
 SHAPES = 16
 LIBRARIES = Path(__file__).with_name("libraries")

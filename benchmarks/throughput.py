@@ -4,11 +4,14 @@
     python benchmarks/throughput.py run SETS/sweep --dataset KernelBench --against OTHER/harness
 
 RUNS is `runs` of technoabsurdist/KernelBench at 9202a5c, and ASSETS is `docs/assets` of
-ScalingIntelligence/KernelBenchLeaderboard at 97eb76e. `choose` writes run folders, two of them spread
-evenly over the problems that qualify: `sweep` has 60 problems with one solution that KernelBench
-calls correct, and `samples` 8 problems with 8 solutions each, right and wrong as they come.
-`correct` has all that it calls correct, and `older.jsonl` one for each problem of ASSETS, whose
-sizes are older and smaller. agent_sets.py writes more sets.
+ScalingIntelligence/KernelBenchLeaderboard at 97eb76e. `choose` writes:
+
+sweep        60 problems with one solution that KernelBench calls correct, spread evenly.
+samples      8 problems with 8 solutions each, right and wrong as they come.
+correct      All that KernelBench calls correct.
+older.jsonl  One solution for each problem of ASSETS, whose sizes are older and smaller.
+
+agent_sets.py writes more sets.
 
 `run` starts with no solution in the cache, but with the daemon and the precompiled headers ready.
 """

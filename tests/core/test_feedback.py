@@ -227,6 +227,17 @@ def test_a_wrong_formula_is_found_inside_one_kernel():
         assert verdict.status == "incorrect" and "a function of" not in verdict.summary
 
 
+def test_a_weight_that_the_constructor_folded_away_is_not_blamed():
+    dense = "self.dense = nn.Linear(64, 48)\n"
+    against = problem(
+        "return (self.dense(x) + self.shift).tanh()",
+        init=f"{dense}self.shift = nn.Parameter(torch.randn(48))",
+    )
+    folded = f"{dense}self.dense.bias.data += torch.randn(48)"
+    verdict = judge(solution("return self.dense(x).tanh().half().float()", init=folded), against)
+    assert verdict.status == "incorrect" and "not given" not in verdict.summary
+
+
 def test_a_weight_that_has_no_place_is_the_cause():
     against = problem("return self.dense(x)", init="self.dense = nn.Linear(64, 48)")
     own = "self.w = nn.Parameter(torch.randn(64, 48))\nself.b = nn.Parameter(torch.randn(48))"

@@ -359,5 +359,34 @@ def test_a_kept_time_is_dropped_once_the_reference_is_faster():
     known = Baseline(None, Samples([100.0, 104.0]), 0, 0, disturbed=False)
     clock = SimpleNamespace(drift=0.1)
     same, faster = (Measurement(None, known, Samples([now])) for now in (95.0, 80.0))
-    assert same.take_kept_times(clock) and same.reference.stopwatch == [95, 100, 104]
+    assert same.take_kept_times(clock) and same.reference.stopwatch == [100, 104]
     assert not faster.take_kept_times(clock) and faster.reference.stopwatch == [80]
+
+
+@pytest.mark.parametrize(
+    ("reference", "own", "kept"), [(None, 20.0, True), (None, None, False), (30.0, 20.0, False)]
+)
+def test_the_kept_time_stands_where_only_the_reference_follows_the_host(reference, own, kept):
+    known = Baseline(None, Samples([900.0] * 3, host=[reference] * 3), 0, 0, disturbed=False)
+    assert Measurement(None, known, solution=Samples(host=[own])).follows_the_host is kept
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_another_is_timed_while_the_card_is_lent(fails):
+    card, timed = Turns(), threading.Event()
+
+    def other():
+        with card.seated(seat()), card.alone(lambda: True, own_solution_too=False):
+            timed.set()
+
+    with ThreadPoolExecutor(1) as pool, card.seated(seat()):
+        with contextlib.suppress(KeyError), card.alone(lambda: True, own_solution_too=False):
+            pool.submit(other)
+            assert not timed.wait(0.05)
+            with card.lent(lambda: True):
+                with card.waiting():
+                    assert timed.wait(20) and not card.has_card
+                if fails:
+                    raise KeyError
+            assert card.has_card
+        assert not card.has_card and not card._queue and card._busy == {card.seat}

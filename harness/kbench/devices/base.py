@@ -178,7 +178,7 @@ class Device(ABC):
     has_tf32: ClassVar[bool]
     arena_places: ClassVar[int]
     worker_bytes: ClassVar[int]  # What a worker takes of the memory before it loads anything.
-    max_evaluations: ClassVar[int]  # That share it, if memory allows.
+    max_problems: ClassVar[int]  # In use at once, if memory allows. Each takes two workers.
 
     def __init__(self, card: str) -> None:
         """Makes it the only device of this process, but does not open it."""

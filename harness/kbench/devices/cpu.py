@@ -178,7 +178,7 @@ class Cpu(Device):
     is_accelerator = has_tf32 = False
     arena_places = 2
     worker_bytes = 100 << 20
-    max_evaluations = 4
+    max_problems = 4
 
     def __init__(self, card: str) -> None:
         super().__init__(card)

@@ -14,7 +14,8 @@ from kbench.judge.timing import baseline
 def admitted(job: Job, room: Room) -> Iterator[Visit]:
     if not job.card.is_open:
         job.supply.restock(2)  # Their contexts start beside the judge's own.
-    with job.card.admit(alone=room is not Room.SHARED) as visit:
+    workers = 1 if job.problems.has(job.setting(room)) else 2  # It shares the reference's.
+    with job.card.admit(alone=room is not Room.SHARED, workers=workers) as visit:
         if room is not Room.SHARED:
             job.problems.clear()
             job.supply.clear()

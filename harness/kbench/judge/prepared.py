@@ -128,7 +128,8 @@ class PreparedProblem:
             functools.partial(setting.describe_command, card.device.name),
             low_memory=setting.low_memory,
         )
-        self.preparing = Gate(card.turns)
+        self.preparing, self._first_load = Gate(card.turns), Gate(card.turns)
+        self._has_loaded = not (setting.access.own or setting.access.environment)
         self.users = 0
         self._ahead: list[Loading] = []
         # What `correctness.audit.prepare` finds.
@@ -229,8 +230,17 @@ class PreparedProblem:
         """Gives the function that waits for a solution's worker. If the problem is slow to load,
         another is started for the solution after this one."""
 
+        def load() -> Worker:
+            if not self._has_loaded:  # The first finds out which files it needs, for all.
+                with self._first_load.hold():
+                    if not self._has_loaded:
+                        worker = self.setting.solution_worker(self._supply)
+                        self._has_loaded = True
+                        return worker
+            return self.setting.solution_worker(self._supply)
+
         def start() -> Loading:
-            return Loading(lambda: self.setting.solution_worker(self._supply), self.card.turns)
+            return Loading(load, self.card.turns)
 
         def take() -> Worker:
             worker = loading.take()
@@ -301,6 +311,9 @@ class PreparedProblems:
         self._mutex = threading.Lock()
         self._problems: dict[str, PreparedProblem] = {}
 
+    def has(self, setting: Setting) -> bool:
+        return setting.key in self._problems
+
     @contextlib.contextmanager
     def use(self, setting: Setting) -> Iterator[PreparedProblem]:
         with self._mutex:
@@ -341,7 +354,7 @@ class PreparedProblems:
             for key, problem in unused:
                 kept_bytes, count = kept_bytes - problem.resident_bytes, count + 1
                 ready = problem.audit is not None
-                if kept_bytes < 0 or count > self._card.device.max_evaluations or not ready:
+                if kept_bytes < 0 or count > self._card.device.max_problems or not ready:
                     dropped.append(self._problems.pop(key))
         for problem in dropped:
             problem.close()

@@ -5,8 +5,9 @@
 
 #include "packs.cuh"
 
-// Values in each thread: as whole 16-byte packs, or one by one where rows are not aligned.
-constexpr int PACKED_VALUES = 32, LOOSE_VALUES = 16;
+// The smaller a call, the more threads share a row. These bounds were measured on an H100.
+constexpr int FEW_VALUES = 1 << 20, SOME_VALUES = 1 << 23;
+constexpr int FEW_ROWS = 128;  // With more, early stores hold up other blocks' loads.
 
 __device__ float block_sum(float value) {
     __shared__ float warp_sums[32];
@@ -21,10 +22,12 @@ struct Arguments {
     const void *x, *residual, *weight;
     void *out, *residual_out;
     int hidden;
-    float eps;
+    float each, eps;  // 1 / hidden
+    bool stores_early;
 };
 
-template <typename T, int WIDTH, int VALUES>
+// With few rows the time is that of one block, so its EAGER form waits for memory only once.
+template <typename T, int WIDTH, int VALUES, bool EAGER>
 __global__ void __launch_bounds__(1024) add_rmsnorm_kernel(const Arguments args) {
     using P = Pack<T, WIDTH>;
     constexpr int PACKS = VALUES / WIDTH;
@@ -37,12 +40,13 @@ __global__ void __launch_bounds__(1024) add_rmsnorm_kernel(const Arguments args)
     P* __restrict__ residual_out = (P*)args.residual_out + row;
 
     // Every load starts before the first is needed.
-    P sums[PACKS], residuals[PACKS];
+    P sums[PACKS], residuals[PACKS], weights[PACKS];
 #pragma unroll
     for (int n = 0, at = threadIdx.x; n < PACKS; ++n, at += blockDim.x) {
         if (at >= packs) break;
-        sums[n] = x[at];
-        residuals[n] = residual[at];
+        sums[n] = load(x + at);
+        residuals[n] = load(residual + at);
+        if (EAGER) weights[n] = load(weight + at);
     }
 
     float squares = 0.0f;
@@ -54,43 +58,51 @@ __global__ void __launch_bounds__(1024) add_rmsnorm_kernel(const Arguments args)
             narrow(sums[n].values[i], sum);
             squares += sum * sum;
         }
+        if (EAGER && args.stores_early) store(residual_out + at, sums[n]);
     }
-    const float inverse_rms = rsqrtf(block_sum(squares) / args.hidden + args.eps);
+    const float inverse_rms = rsqrtf(block_sum(squares) * args.each + args.eps);
 
 #pragma unroll
     for (int n = 0, at = threadIdx.x; n < PACKS; ++n, at += blockDim.x) {
         if (at >= packs) break;
-        P scaled = weight[at];
+        P scaled = EAGER ? weights[n] : weight[at];
         for (int i = 0; i < WIDTH; ++i) {
             const float normalised = widen(sums[n].values[i]) * inverse_rms;
             narrow(scaled.values[i], normalised * widen(scaled.values[i]));
         }
-        store(residual_out + at, sums[n]);
+        if (!(EAGER && args.stores_early)) store(residual_out + at, sums[n]);
         store(out + at, scaled);
     }
+}
+
+template <typename T, int WIDTH, int VALUES, bool EAGER>
+void launch(const Arguments& args, int tokens) {
+    const int threads = 32 * ((args.hidden + 32 * VALUES - 1) / (32 * VALUES));
+    TORCH_CHECK(threads <= 1024, "this solution needs hidden <= 16384");
+    const cudaStream_t stream = c10::cuda::getCurrentCUDAStream();
+    add_rmsnorm_kernel<T, WIDTH, VALUES, EAGER><<<tokens, threads, 0, stream>>>(args);
+}
+
+template <typename T>
+void choose_packs(const Arguments& args, int tokens) {
+    constexpr int WIDTH = 16 / sizeof(T);
+    const uintptr_t starts = uintptr_t(args.x) | uintptr_t(args.residual) | uintptr_t(args.weight);
+    const int64_t values = int64_t(tokens) * args.hidden;
+    if (args.hidden % 8 || starts % 16) launch<T, 1, 16, false>(args, tokens);
+    else if (values <= FEW_VALUES && args.hidden <= 8192) launch<T, WIDTH, 8, true>(args, tokens);
+    else if (values <= SOME_VALUES && args.hidden <= 16384) launch<T, WIDTH, 16, true>(args, tokens);
+    else launch<T, WIDTH, 32, false>(args, tokens);
 }
 
 void add_rmsnorm(torch::Tensor x, torch::Tensor residual, torch::Tensor weight, torch::Tensor out,
                  torch::Tensor residual_out, double eps) {
     x = x.contiguous(), residual = residual.contiguous(), weight = weight.contiguous();
     const int tokens = x.size(0), hidden = x.size(1);
-    const Arguments args = {x.data_ptr(),   residual.data_ptr(),     weight.data_ptr(),
-                            out.data_ptr(), residual_out.data_ptr(), hidden, float(eps)};
+    const Arguments args = {
+        x.data_ptr(), residual.data_ptr(), weight.data_ptr(), out.data_ptr(),
+        residual_out.data_ptr(), hidden, 1.0f / hidden, float(eps), tokens <= FEW_ROWS};
     const bool half = x.scalar_type() == torch::kHalf;
     TORCH_CHECK(half || x.scalar_type() == torch::kFloat, "this solution needs float16 or float32");
-    const uintptr_t starts = uintptr_t(args.x) | uintptr_t(args.residual) | uintptr_t(args.weight);
-    const bool packed = hidden % 8 == 0 && starts % 16 == 0;
-    const int per_warp = 32 * (packed ? PACKED_VALUES : LOOSE_VALUES);
-    const int threads = 32 * ((hidden + per_warp - 1) / per_warp);
-    TORCH_CHECK(threads <= 1024, "this solution needs hidden <= 16384");
-
-    const cudaStream_t stream = c10::cuda::getCurrentCUDAStream();
-    if (half && packed)
-        add_rmsnorm_kernel<__half, 8, PACKED_VALUES><<<tokens, threads, 0, stream>>>(args);
-    else if (packed)
-        add_rmsnorm_kernel<float, 4, PACKED_VALUES><<<tokens, threads, 0, stream>>>(args);
-    else if (half)
-        add_rmsnorm_kernel<__half, 1, LOOSE_VALUES><<<tokens, threads, 0, stream>>>(args);
-    else
-        add_rmsnorm_kernel<float, 1, LOOSE_VALUES><<<tokens, threads, 0, stream>>>(args);
+    if (half) choose_packs<__half>(args, tokens);
+    else choose_packs<float>(args, tokens);
 }

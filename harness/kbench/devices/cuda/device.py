@@ -29,7 +29,7 @@ class Cuda(Device):
     is_accelerator = has_tf32 = True
     arena_places = 16
     worker_bytes = 1 << 30
-    max_evaluations = 12
+    max_problems = 12
 
     def __init__(self, card: str) -> None:
         super().__init__(card)

@@ -15,6 +15,11 @@ def usual(samples: Sequence[float | None]) -> float | None:
     return known[len(known) // 4] if 2 * len(known) > len(samples) else None
 
 
+def is_bound(samples: Sequence[float | None]) -> bool:
+    """Whether the card had to wait for the host, so that a time follows the host's pace."""
+    return usual(samples) is None
+
+
 def excess(reference_us: float | None, solution_us: float | None) -> float:
     """Beyond the reference and an ordinary launcher. A side that waits has it in its time."""
     if reference_us is None or solution_us is None:

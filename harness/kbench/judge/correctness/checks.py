@@ -1,5 +1,6 @@
 """Run the planned checks, and keep the record of each."""
 
+import contextlib
 import functools
 import time
 from collections.abc import Callable
@@ -66,7 +67,7 @@ class Checks:
         self._reruns = Reruns(problem, last_resort=last_resort)
         self._diagnosis = Diagnosis(problem, self._reruns, solution)
         self._reference, self._policy = problem.reference, problem.setting.policy
-        self._draws = 0
+        self._draws, self._lending = 0, contextlib.ExitStack()
         self._ahead: dict[str, list[tuple[Inputs, Call]]] = {}
         self._earlier: list[Inputs] = []  # For a model with state: the inputs since its start.
         self._guards_work, self._decided = self._policy.thorough, False
@@ -116,7 +117,8 @@ class Checks:
                 inputs, expected, timed=timed, by_judge=by_judge, guarded=guarded
             )
             trial = Trial(check, inputs, self._earlier.copy(), expected, actual)
-            self._judge(trial, case)
+            with contextlib.ExitStack() as self._lending:
+                self._judge(trial, case)
         except (Failed, WorkerFault) as fault:
             if isinstance(fault, Failed) or fault.worker is self.solution.worker:
                 self._record_failure(check, inputs, fault)
@@ -335,6 +337,7 @@ class Checks:
             return self._reruns.usual_errors(trial.check)
 
         def again(variant: Vary, *tensors: torch.Tensor) -> Results:
+            self._lending.enter_context(self.problem.card.lent())  # Reruns may take seconds.
             make_room()
             return variants(variant, *tensors)
 

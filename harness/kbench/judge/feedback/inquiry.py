@@ -25,6 +25,7 @@ from kbench.protocol.sketch import distance, sample, sketch
 _HARMLESS = (WorkerFault, ProblemError, torch.OutOfMemoryError)
 MAX_REPEATED_US = 10e6
 _NOISE = 1e-6  # What the order of atomic additions can change.
+_LACK = 3  # A weight is moved by about a third of itself, and a missing one is off by more.
 _VARIES = Pattern(
     "A second call on the same input gave other values.",
     "Look for a race, a read of memory that nothing has written, or random numbers.",
@@ -90,7 +91,8 @@ class Inquiry:
         return [*filter(None, [parting.pattern]), *found]
 
     def _missing_weights(self) -> Pattern | None:
-        """Only if the reference has a use for them."""
+        """Only if the reference has a use for them, and the error is large enough for their lack.
+        A constructor that draws a weight and folds it into another has it by the shared seed."""
         weights = self._inputs.weights
         for info, value in zip(weights.described.weights, weights.values, strict=True):
             if info.parameter and info.name in self._solution.unmatched and self._needs(info.name):
@@ -105,7 +107,8 @@ class Inquiry:
         name = self._output.name
         with contextlib.suppress(*_HARMLESS):
             made = self._rerun(Vary(kind="other_weight", names=[weight]))
-            return name in made and not self._evidence.matches(made[name], self._output.expected)
+            if name in made and not self._evidence.matches(made[name], self._output.expected):
+                return distance(sketch(made[name]), self._expected) < _LACK * self._error
         return False
 
     def _formula(self, steps: Traced) -> Pattern | None:

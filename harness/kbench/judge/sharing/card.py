@@ -17,7 +17,7 @@ from kbench.numerics import compare
 from kbench.storage.locks import Lock
 
 _POLL_S = 0.01
-_WORKERS_PER_SLOT = 7  # So that contexts take under a third of a small card.
+_CONTEXTS_SHARE = 0.29  # Of the card's memory, for the workers of the evaluations on it.
 _REHEARSALS = 4  # At once. Each may start a compiler on every core.
 _ADMITTED_SHARE = 0.62  # The rest is for contexts, and for problems that stay prepared.
 _SHORT_SHARE = _CACHED_SHARE = 0.05
@@ -58,9 +58,10 @@ class SharedCard:
             self.device.empty_cache()
 
     @contextlib.contextmanager
-    def admit(self, *, alone: bool) -> Iterator[Visit]:
+    def admit(self, *, alone: bool, workers: int = 2) -> Iterator[Visit]:
+        """`workers` are those that the evaluation adds to the card."""
         slots, visit = self._open(), Visit()
-        with slots.hold(slots.capacity if alone else 1):
+        with slots.hold(slots.capacity if alone else workers):
             try:
                 self._join(visit)
                 self.device.memory()
@@ -73,6 +74,9 @@ class SharedCard:
 
     def alone(self, *, own_solution_too: bool = False) -> contextlib.AbstractContextManager[bool]:
         return self.turns.alone(self.clock.device_is_idle, own_solution_too=own_solution_too)
+
+    def lent(self) -> contextlib.AbstractContextManager[None]:
+        return self.turns.lent(self.clock.device_is_idle)
 
     def _open(self) -> Gate:
         """Not before it is needed: compiling takes no memory of the card."""
@@ -91,8 +95,8 @@ class SharedCard:
                 sample = torch.ones(2, 32, device=device.name)  # This loads the judge's kernels.
                 compare.measure(sample, sample, compare.Limit(1, 1), device)
                 self.memory = Gate(self.turns, int(_ADMITTED_SHARE * self.total_bytes))
-                fit = self.total_bytes // (_WORKERS_PER_SLOT * device.worker_bytes)
-                self._slots = Gate(self.turns, max(min(device.max_evaluations, fit), 1))
+                fit = int(_CONTEXTS_SHARE * self.total_bytes / device.worker_bytes)
+                self._slots = Gate(self.turns, max(min(2 * device.max_problems, fit), 1))
             return self._slots
 
     def _join(self, visit: Visit) -> None:

@@ -82,9 +82,7 @@ class Turns:
         if self.seat.stays_busy or self.seat not in self._busy:
             yield
             return
-        with self._changed:
-            self._busy.remove(self.seat)
-            self._changed.notify_all()
+        self._stop_being_busy()
         try:
             yield
         finally:
@@ -117,23 +115,38 @@ class Turns:
     @contextlib.contextmanager
     def alone(self, is_idle: Callable[[], bool], *, own_solution_too: bool) -> Iterator[bool]:
         """Have the card, once the work of the others has drained. Gives whether it is idle then."""
-        seat = self.seat
         with self.waiting():
             try:
-                with self._changed:
-                    self._queue.append(seat)
-                    while self._queue[0] is not seat or self._busy:
-                        self._changed.wait(POLL_S)
-                        self.check()
-                    self.check()
-                    self._owned_since = time.monotonic()
-                    others = self._seats - {seat}
-                for process in {p for other in others for p in other.running} - self._stopped:
-                    process.pause()
-                    self._stopped.add(process)
-                yield self._drain(others, is_idle, own_solution_too and seat.solution is not None)
+                yield self._take(is_idle, own_solution_too)
             finally:
-                self._give_back(seat)
+                self._give_back(self.seat)
+
+    @contextlib.contextmanager
+    def lent(self, is_idle: Callable[[], bool]) -> Iterator[None]:
+        """A caller that has the card shares it meanwhile. After an exception it stays shared."""
+        if not self.has_card:
+            yield
+            return
+        self._give_back(self.seat)
+        self._become_busy()
+        yield
+        self._stop_being_busy()
+        self._take(is_idle, own_solution_too=False)
+
+    def _take(self, is_idle: Callable[[], bool], own_solution_too: bool) -> bool:
+        seat = self.seat
+        with self._changed:
+            self._queue.append(seat)
+            while self._queue[0] is not seat or self._busy:
+                self._changed.wait(POLL_S)
+                self.check()
+            self.check()
+            self._owned_since = time.monotonic()
+            others = self._seats - {seat}
+        for process in {p for other in others for p in other.running} - self._stopped:
+            process.pause()
+            self._stopped.add(process)
+        return self._drain(others, is_idle, own_solution_too and seat.solution is not None)
 
     def _drain(self, others: set[Seat], is_idle: Callable[[], bool], own_solution: bool) -> bool:
         def drains(patience: float) -> bool:
@@ -163,6 +176,9 @@ class Turns:
 
     def _give_back(self, seat: Seat) -> None:
         with self._changed:
+            if seat not in self._queue:  # It has lent the card, and not taken it back.
+                self._stop_being_busy()
+                return
             if self._queue[0] is seat and self._owned_since:
                 held, self._owned_since = time.monotonic() - self._owned_since, 0.0
                 self._owned_s += held
@@ -176,6 +192,11 @@ class Turns:
         with self._changed:
             self._changed.wait_for(lambda: not self._queue)
             self._busy.add(self.seat)
+
+    def _stop_being_busy(self) -> None:
+        with self._changed:
+            self._busy.discard(self.seat)
+            self._changed.notify_all()
 
 
 class Gate:

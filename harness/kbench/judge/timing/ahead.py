@@ -13,7 +13,7 @@ from kbench.judge.plan import Check
 
 LIVE_ROUNDS = 2  # One by each clock, which show that the kept time still holds.
 WIDER_EVERY = 8  # Among so many calls one more has wider inputs: counting calls gains nothing.
-_FEWEST_ROUNDS, _USUAL_US = 8, 4e6
+_FEWEST_ROUNDS, _USUAL_US = 8, 2e6
 
 
 def answer(checks: Checks) -> dict[str, int]:
@@ -26,7 +26,7 @@ def answer(checks: Checks) -> dict[str, int]:
         if not (known := problem.baselines.get(shape.name)) or known.disturbed:
             continue
         time_us = median(known.undisturbed.stopwatch)
-        if time_us < LONG_US or host.usual(known.undisturbed.host) is not None:
+        if time_us < LONG_US or not host.is_bound(known.undisturbed.host):
             continue
         count = max(min(2 * int(_USUAL_US / time_us / 2), LEAST_CALLS), _FEWEST_ROUNDS)
         wider = -(-count // WIDER_EVERY)

@@ -2,12 +2,13 @@
 
 import contextlib
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from statistics import median
 
 import torch
 
+from kbench.judge.clocks import host
 from kbench.judge.clocks.agreement import Baseline, NullCallOverhead, Samples
 from kbench.judge.prepared import PreparedProblem
 from kbench.judge.workers.calls import Call, Inputs
@@ -20,19 +21,21 @@ from kbench.schema.verdict import Baseline as BaselineName
 from kbench.schema.verdict import Feedback
 
 _CALLS, _BUDGET_S = 12, 0.1
+_KEPT_CALLS = 8  # Of a reference that is bound by the host, whose time stands for later verdicts,
+_KEPT_S = 2.0  # as far as they fit into this.
 _LATE_PROBES = 21  # A program must be seen in most, since fewer rounds move no median.
 _INDICES = (torch.int32, torch.int64)
 
 
 @contextlib.contextmanager
-def card_alone(problem: PreparedProblem, rounds: Mapping[str, int]) -> Iterator[list[Feedback]]:
-    """Gives a warning if the card is not idle even so. `rounds` says how many the kept times of
-    some shapes must have."""
+def card_alone(problem: PreparedProblem, ahead: Collection[str]) -> Iterator[list[Feedback]]:
+    """Gives a warning if the card is not idle even so. At the shapes in `ahead`, the kept times
+    will stand for the reference's."""
     with (
         problem.reference.held(),
         problem.card.alone(own_solution_too=not is_prepared(problem)) as idle,
     ):
-        _prepare(problem, rounds, idle=idle)
+        _prepare(problem, ahead, idle=idle)
         yield [] if idle else [_busy("before")]
 
 
@@ -54,14 +57,16 @@ def _busy(when: str) -> Feedback:
     )
 
 
-def _prepare(problem: PreparedProblem, rounds: Mapping[str, int], *, idle: bool) -> None:
+def _prepare(problem: PreparedProblem, ahead: Collection[str], *, idle: bool) -> None:
     """The caller has the card to itself. Times from a busy card last until it is `idle`."""
     for shape in problem.problem.timed:
         known = problem.baselines.get(shape.name)
-        least = rounds.get(shape.name, 2)
+        least = _KEPT_CALLS if shape.name in ahead else 2
         if not known or (idle and known.disturbed):
             inputs, first = _first_call(problem, shape)
             undisturbed = _time(problem, inputs, first, least=least)
+            if known and host.is_bound(undisturbed.host):  # A busy host only adds.
+                undisturbed = min(undisturbed, known.undisturbed, key=lambda s: median(s.stopwatch))
             tensors = [*first.outputs.values(), *first.gradients.values()]
             null = Vary(
                 kind="null",
@@ -151,7 +156,7 @@ def _time(
     null: bool = False,
     varied: bool = False,
 ) -> Samples:
-    samples, deadline = Samples(), time.monotonic() + _BUDGET_S
+    samples, start = Samples(), time.monotonic()
     for number in range(-1, max(_CALLS, least)):
         with problem.reference.held() as model:
             if 0 < problem.sequence_length <= model.calls and not null:
@@ -162,6 +167,8 @@ def _time(
         if number >= 0:
             record(samples, call, low_memory=problem.setting.low_memory)
         del call
-        if number + 1 >= least and time.monotonic() > deadline:
+        is_kept = problem.card.clock.own_rounds and host.is_bound(samples.host)
+        budget_s = _KEPT_S if is_kept and number + 1 < _KEPT_CALLS else _BUDGET_S
+        if number + 1 >= least and time.monotonic() - start > budget_s:
             break
     return samples

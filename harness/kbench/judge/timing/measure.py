@@ -1,12 +1,11 @@
 """Time both sides by both clocks. Every call gets new inputs, and every answer is checked."""
 
 import random
-import time
 from dataclasses import dataclass, field, replace
 from statistics import median
 
 from kbench.devices.base import Clock
-from kbench.judge.clocks import stopping
+from kbench.judge.clocks import host, stopping
 from kbench.judge.clocks.agreement import (
     Agreement,
     Baseline,
@@ -38,6 +37,7 @@ class Measurement:
     solution: Samples = field(default_factory=Samples)
     calls: int = 0
     cut_short: bool = False
+    kept: bool = False  # The reference's times are those of the prepared problem.
 
     def overhead(self, clock: Clock) -> NullCallOverhead:
         empty = self.baseline.overhead
@@ -48,18 +48,27 @@ class Measurement:
         return reconcile(*pairs(empty, self.reference, self.solution), empty, clock.slack, more_us)
 
     def take_kept_times(self, clock: Clock) -> bool:
-        """Add them to the reference's, unless it is faster now."""
-        kept, now = self.baseline.undisturbed, self.reference
-        if min(kept.stopwatch) > (1 + clock.drift) * min(now.stopwatch):
-            return False
-        self.reference = Samples(**{name: v + vars(kept)[name] for name, v in vars(now).items()})
-        return True
+        """In place of the reference's, unless it is faster now."""
+        kept = self.baseline.undisturbed
+        self.kept = min(kept.stopwatch) <= (1 + clock.drift) * min(self.reference.stopwatch)
+        if self.kept:
+            self.reference = kept
+        return self.kept
+
+    @property
+    def follows_the_host(self) -> bool:
+        """Whether a busy host would slow the reference alone, and so raise the speedup."""
+        return host.is_bound(self.baseline.undisturbed.host) and not host.is_bound(
+            self.solution.host
+        )
 
     def stop_reason(self, clock: Clock, spent_s: float, shapes: int) -> stopping.Reason | None:
         """Contexts that start or end meanwhile hold up a solution that calls the driver, as
         cudaMalloc and cublasCreate do, for many times its own time."""
         empty = self.baseline.overhead
         times = Pair(empty.by_stopwatch(self.reference), empty.by_stopwatch(self.solution))
+        if self.kept:  # More calls would not make its time more precise.
+            times = replace(times, reference=[median(times.reference)])
         quickest = min(times.solution + empty.by_judge(self.solution))
         disturbed = clock.own_rounds and median(times.solution) > _UNSTEADY * quickest
         return stopping.reason(
@@ -77,7 +86,8 @@ def measure(checks: Checks, shape: Shape, shapes_left: int, rounds: int = 0) -> 
     if sum(checks.stock[shape.name][1].stopwatch_us) < LONG_US or checks.last_shape is not shape:
         checks.attempt(check, timed=True, by_judge=True)
     checks.start_anew()
-    start, budget, agree = time.monotonic(), worker.budget_s, True
+    now = problem.card.turns.clock
+    start, budget, agree = now(), worker.budget_s, True
     while True:
         sparse = (
             agree and m.calls >= LEAST_CALLS and clock.own_rounds and not problem.sequence_length
@@ -91,13 +101,15 @@ def measure(checks: Checks, shape: Shape, shapes_left: int, rounds: int = 0) -> 
         live = not rounds or m.calls < LIVE_ROUNDS
         trial = checks.attempt(check, timed=True, by_judge=by_judge, live=live)
         assert trial
-        record(m.reference, trial.expected, low_memory=problem.setting.low_memory)
+        if not m.kept:
+            record(m.reference, trial.expected, low_memory=problem.setting.low_memory)
         record(m.solution, trial.actual, low_memory=problem.setting.low_memory)
         del trial
         m.calls += 1
-        if rounds and m.calls == LIVE_ROUNDS and not m.take_kept_times(clock):
+        may_keep = m.calls == LIVE_ROUNDS and (rounds or m.follows_the_host)
+        if may_keep and not m.take_kept_times(clock):
             problem.baselines[shape.name], rounds = replace(m.baseline, disturbed=True), 0
-        spent, used = time.monotonic() - start, budget - worker.budget_s
+        spent, used = now() - start, budget - worker.budget_s
         if m.calls % 2 == 0 and m.calls >= _FEWEST_CALLS:
             too_slow = spent > _SLOW_S or used > budget / (shapes_left + 1)
             reason = m.stop_reason(clock, spent, len(problem.problem.timed))
