@@ -23,7 +23,7 @@ from kbench.schema import stats
 from kbench.storage import store
 from kbench.worker import extensions
 
-ROUNDS, DRAWS, APART = 300, 4, 1.02
+ROUNDS, DRAWS, APART = 200, 4, 1.02
 PAUSE_CYCLES = 1_600_000  # It hides the launches.
 
 
@@ -45,7 +45,10 @@ def side_by_side(problem: Path, runs: list[Path]) -> list[float]:
     flush = torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     times = defaultdict(list)
-    for inputs, model in itertools.product(draws * (ROUNDS // DRAWS), models):
+    inputs = [x.clone() for x in draws[0]]  # A graph may be captured for their addresses.
+    for draw, model in itertools.product(draws * (ROUNDS // DRAWS), models):
+        for x, values in zip(inputs, draw, strict=True):
+            x.copy_(values)
         flush.zero_()
         torch.cuda._sleep(PAUSE_CYCLES)
         start.record()

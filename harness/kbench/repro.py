@@ -122,7 +122,7 @@ class _Session:
                 return reference.answer(sequence, variant, tensors).results_like(expected, inputs)
             return {}
 
-        self._rules.is_defined(check, expected.results(expected, inputs))
+        self._rules.why_undefined(check, expected.results(expected, inputs))
         rule = self._rules.of(check, inputs, expected, complaint, checker)
         decision = decide(*writes.compared(trial, policy), rule, rerun if policy.thorough else None)
         self._rules.learn(check, decision)

@@ -341,6 +341,23 @@ def test_the_host_is_charged_beyond_the_reference_and_a_launcher(reference, solu
     assert host.charged(Pair([30], [10]), excess) == Pair([30], [charged])
 
 
+@pytest.mark.parametrize(
+    ("alone", "looped", "taken"),
+    [([300] * 4, [90, 110], 90), ([300] * 4, [], 300), ([None] * 4, [90], None)],
+)
+def test_the_host_time_is_that_of_a_warm_loop_unless_the_call_waits(alone, looped, taken):
+    assert host.in_a_loop(Samples(host=alone, loop=looped)) == taken
+
+
+@given(times, times, st.floats(0, 1))
+def test_a_further_error_widens_an_interval_by_at_least_itself(top, bottom, error):
+    value, low, high = stats.speedup(top, bottom)
+    same, lower, higher = stats.widened((value, low, high), error)
+    assert same == value and lower <= min(low, value / (1 + error)) * (1 + 1e-9)
+    assert max(high, value * (1 + error)) <= higher * (1 + 1e-9)
+    assert higher <= high * (1 + error) * (1 + 1e-9)
+
+
 @pytest.mark.gpu
 def test_a_solution_that_dawdles_on_the_host_gains_nothing():
     dawdle = "end = time.perf_counter() + 4e-4\nwhile time.perf_counter() < end: pass\n"

@@ -202,6 +202,26 @@ def test_a_problem_that_lists_a_shape_gets_wider_inputs_unless_it_opts_out(wider
     assert len([case for case in verdict.cases if case.kind == "wider"]) == 9
 
 
+def test_a_stretch_on_which_a_long_product_diverges_fails_no_order_of_the_work():
+    against = problem("return x.double().prod(1).float()", "torch.randn(3, 200)")
+    for _ in range(3):
+        verdict = judge(solution("return x.cumprod(1)[:, -1].clone()"), against)
+        assert verdict.ok, verdict.summary
+        assert "the reference diverges there" in [case.note for case in verdict.cases]
+
+
+@pytest.mark.gpu
+def test_an_exact_convolution_is_not_charged_with_the_references_tf32():
+    init = {"init": "self.up = nn.ConvTranspose2d(32, 64, (3, 5), bias=False)"}
+    against = problem("return self.up(x)", "torch.randn(16, 32, 16, 32)", **init)
+    exact = "return nn.functional.conv_transpose2d(x.double(), self.up.weight.double()).float()"
+    verdict = judge(solution(exact, **init), against, device="cuda")
+    assert verdict.ok and "lower_precision" not in codes(verdict)
+    rounded = solution(exact.replace("x.double", "x.bfloat16().double"), **init)
+    verdict = judge(rounded, against, device="cuda")
+    assert not verdict.ok or "lower_precision" in codes(verdict)
+
+
 def test_a_slow_solution_cannot_remove_the_precision_test():
     total, parts = (
         "return self.dense(x).sigmoid().sum(1)",

@@ -16,9 +16,15 @@ from judging import eventually, judge, problem, request, solution
 from kbench import errors, evaluate
 from kbench.client import launcher
 from kbench.daemon import identity
+from kbench.devices.cards import Card
+from kbench.devices.cuda.clock import CardClock
 from kbench.frontends.executor import Executor
+from kbench.judge import blame
 from kbench.judge.clocks.agreement import Baseline, Samples
+from kbench.judge.job import Results, Room
+from kbench.judge.sharing import card as shared_card
 from kbench.judge.sharing import turns
+from kbench.judge.sharing.card import SharedCard, Visit
 from kbench.judge.sharing.turns import Evicted, Gate, Seat, Turns
 from kbench.judge.timing.measure import Measurement
 
@@ -355,20 +361,28 @@ def test_a_slow_reference_is_timed_once_and_every_answer_is_still_checked(compan
     assert (verdict.status, verdict.stage) == ("incorrect", "time")
 
 
-def test_a_kept_time_is_dropped_once_the_reference_is_faster():
-    known = Baseline(None, Samples([100.0, 104.0]), 0, 0, disturbed=False)
-    clock = SimpleNamespace(drift=0.1)
-    same, faster = (Measurement(None, known, Samples([now])) for now in (95.0, 80.0))
-    assert same.take_kept_times(clock) and same.reference.stopwatch == [100, 104]
-    assert not faster.take_kept_times(clock) and faster.reference.stopwatch == [80]
-
-
 @pytest.mark.parametrize(
-    ("reference", "own", "kept"), [(None, 20.0, True), (None, None, False), (30.0, 20.0, False)]
+    ("now", "hosts", "shapes", "ahead", "standing"),
+    [
+        (150, (None, 20), 1, False, "stands"),  # A busy host slows only the reference.
+        (80, (None, 20), 1, False, "stands"),
+        (60, (None, 20), 1, False, "too slow"),
+        (100, (None, None), 16, False, "unused"),
+        (100, (None, None), 1, True, "stands"),
+        (103, (30, 20), 16, False, "stands"),
+        (106, (30, 20), 16, False, "unused"),
+        (98, (30, 20), 16, False, "unused"),
+        (102, (30, 20), 4, False, "unused"),
+    ],
 )
-def test_the_kept_time_stands_where_only_the_reference_follows_the_host(reference, own, kept):
-    known = Baseline(None, Samples([900.0] * 3, host=[reference] * 3), 0, 0, disturbed=False)
-    assert Measurement(None, known, solution=Samples(host=[own])).follows_the_host is kept
+def test_when_the_kept_time_of_a_reference_stands(now, hosts, shapes, ahead, standing):
+    known = Samples([100.0, 104.0], host=[hosts[0]] * 2)
+    m = Measurement(
+        None, Baseline(None, known, 0, 0, False), Samples([now]), Samples(host=hosts[1:])
+    )
+    m.take_kept_times(CardClock, shapes=shapes, ahead=ahead)
+    assert m.reference.stopwatch == (known.stopwatch if standing == "stands" else [now])
+    assert (m.kept, m.baseline.disturbed) == (standing == "stands", standing == "too slow")
 
 
 @pytest.mark.parametrize("fails", [False, True])
@@ -390,3 +404,27 @@ def test_another_is_timed_while_the_card_is_lent(fails):
                     raise KeyError
             assert card.has_card
         assert not card.has_card and not card._queue and card._busy == {card.seat}
+
+
+def test_a_shortage_of_memory_in_company_is_first_met_by_trying_again():
+    card = SimpleNamespace(
+        turns=SimpleNamespace(seat=seat()), device=SimpleNamespace(is_accelerator=True)
+    )
+    job, rooms = SimpleNamespace(card=card, met_shortage=False), [Room.SHARED]
+    while rooms[-1] is not None:
+        found = Results(rooms[-1], visit=Visit(had_company=True))
+        rooms.append(blame.more_room(job, found, MemoryError()))
+    assert rooms == [Room.SHARED, Room.SHARED, Room.ALONE, Room.LOW_MEMORY, None]
+
+
+def test_nobody_joins_others_on_a_card_that_is_nearly_full(monkeypatch):
+    monkeypatch.setattr(shared_card, "_FULL_POLL_S", 0.001)
+    card, free = SharedCard(Card("cpu", "0", "test")), [5, 10, 50]
+    card.total_bytes = 100
+    card.device = SimpleNamespace(is_accelerator=True, memory=lambda: (free.pop(0), 100))
+    with card.turns.seated(seat()):
+        card._await_free_memory()
+        assert len(free) == 3
+        card._visits.add(Visit())
+        card._await_free_memory()
+        assert not free

@@ -88,6 +88,9 @@ def more_room(job: Job, found: Results, fault: Exception) -> Room | None:
     short = _is_out_of_memory(fault) or card.is_short_of_memory()
     evicted, seat.evicted, seat.solution = seat.evicted or isinstance(fault, Evicted), False, None
     if found.room is Room.SHARED:
+        if short and found.visit.had_company and not (evicted or job.met_shortage):
+            job.met_shortage = True  # It passes, and to wait for all others may take minutes.
+            return Room.SHARED
         crowded = found.visit.had_company and (short or isinstance(fault, TimedOut))
         if evicted or crowded or (_is_out_of_memory(fault) and card.device.is_accelerator):
             return Room.ALONE

@@ -102,7 +102,7 @@ def evaluate(job: Job) -> Iterator[Verdict]:
                 _run_stages(job, found, held)
                 job.stages.enter("done")
             except _FAULTS as fault:
-                if more := blame.more_room(job, found, fault):
+                if (more := blame.more_room(job, found, fault)) is not None:
                     room = more
                     continue
                 found.failure = blame.failure(job, found, fault)
@@ -122,6 +122,6 @@ def audit_problem(job: Job) -> list[str]:
                 with problem.admitted():
                     return quick + audit.Audit(problem).thorough()
             except _FAULTS as fault:
-                if not (more := blame.more_room(job, found, fault)):
+                if (more := blame.more_room(job, found, fault)) is None:
                     raise blame.not_the_solution(job, fault) from None
                 room = more

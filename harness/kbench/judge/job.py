@@ -82,6 +82,7 @@ class Job:
         self.request = sent.model_copy(update={"problem": sent.judged_problem})
         self.options, self.whole_problem = sent.options, sent.problem
         self.card, self.supply, self.problems, self.stages = card, supply, problems, stages
+        self.met_shortage = False  # Of the card's memory, in company.
         self.seed = self.options.seed or secrets.token_hex(16)
         self.planned = list(
             plan.checks(self.request.problem, self.options, card.card.device, self.seed)

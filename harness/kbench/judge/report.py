@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from hashlib import sha256
+from statistics import fmean
 
 import torch
 
@@ -44,7 +45,7 @@ def verdict(job: Job, found: Results) -> Verdict:
     printed += "".join(found.tool_logs)
     status = found.failure.status if found.failure else _SUCCESS[options.mode]
     timings = [] if found.failure else [figures.timing for figures in found.figures]
-    combined = stats.overall_speedup(timings) if timings else None
+    combined = _overall_speedup(found.figures) if timings else None
     feedback = _feedback(job, found, builds, status)
     unranked = _unranked_reason(job, found, status, feedback)
     stage, cases = job.stages.reached, found.checks.cases if found.checks else []
@@ -91,6 +92,13 @@ def verdict(job: Job, found: Results) -> Verdict:
         seconds=job.stages.seconds(),
         log=text.printable(text.shorten(builds.log + printed, _LOG_CHARACTERS)),
     )
+
+
+def _overall_speedup(figures: list[Figures]) -> tuple[float, float, float]:
+    """The host's pace is the same for all shapes, so its error does not average out."""
+    combined = stats.overall_speedup([of_shape.timing for of_shape in figures])
+    shared = fmean(of_shape.host_error for of_shape in figures)
+    return stats.widened(combined, shared) if len(figures) > 1 else combined
 
 
 def _feedback(job: Job, found: Results, builds: Builds, status: Status) -> list[Feedback]:

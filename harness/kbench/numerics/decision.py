@@ -50,6 +50,7 @@ class Output:
     complaint: str | None = None  # and has this against it.
     by_distribution: bool = False  # Or the distribution of further calls has.
     is_blank: bool = False  # That rule would take a constant too, so it does not decide.
+    excused: bool = False  # Some of its elements are unstable.
     own_error: float = 0.0  # The reference's, on this input.
     undecidable: bool = False  # The reference's spread is as large as its answer.
 
@@ -97,6 +98,7 @@ def decide(actual: Results, expected: Results, rule: Rule, rerun: Rerun | None =
         hearing = _Hearing(decision, rule, rerun)
         for step in (
             hearing.allow_usual_errors,
+            hearing.excuse_as_before,
             hearing.allow_a_rounded_input,
             hearing.compare_with_float64,
             hearing.break_ties,
@@ -235,7 +237,12 @@ class _Hearing:
             reached = (o for o in doubtful if run * o.errors.l2 <= _OUT_OF_REACH * largest[o.name])
             doubtful = [output for output in reached if output.wrong]
 
-    def excuse_unstable_elements(self) -> None:
+    def excuse_as_before(self) -> None:
+        """What has helped in earlier calls comes first, which spares most of the other runs."""
+        if all(output.name in self.rule.unstable for output in self.decision.wrong):
+            self.excuse_unstable_elements(only_nudged=True)
+
+    def excuse_unstable_elements(self, *, only_nudged: bool = False) -> None:
         """Near ties, the edges of steps, kinks, and sums that cancel show when the reference's
         inputs and weights are nudged by a part of the limit."""
         wrong, where = self.decision.wrong, self.rule.device.name if self.rule.device else None
@@ -256,7 +263,7 @@ class _Hearing:
             if all(map(mostly_reached, self.decision.wrong)):
                 yield from (Vary(kind="nudged", size=size, number=_RUNS + n) for n in range(_RUNS))
 
-        for nudge in nudges():
+        for nudge in (n for n in nudges() if n.kind == "nudged" or not only_nudged):
             moved = self.rerun(nudge)
             if nudge.kind == "nudged_whole" and self._jumps(moved, size):
                 continue
@@ -313,7 +320,7 @@ class _Hearing:
             mask = mask & spread.with_their_rows(beyond)
         errors = compare.measure(*sides, excused=mask)
         if errors.within(output.limit) and not _repeats_an_index(output):
-            output.errors = errors
+            output.errors, output.excused = errors, True
             self._note(output, f"has {int(mask.sum())} elements that rounding alone moves as far")
 
     def _could_be_unstable(self, output: Output) -> bool:

@@ -39,6 +39,7 @@ class Rule:
     accepted: Mapping[str, Errors] = field(default_factory=dict)  # By the problem's own rule.
     stock_scales: Mapping[str, float] = field(default_factory=dict)
     cancelling: Collection[str] = ()  # Their small rows are small by cancellation.
+    unstable: Collection[str] = ()  # They had elements that rounding alone moves far.
     small_parts: SmallParts = field(default_factory=SmallParts)
 
     device: Device | None = None

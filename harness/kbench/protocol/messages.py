@@ -208,7 +208,8 @@ class Arm(Command):
     """Get ready for a call. The arena does not hold its inputs yet. `Done`."""
 
     arguments: Arguments
-    warm_up: Arguments | None = None  # Those of the last call, to be repeated first.
+    warm_up: Arguments | None = None  # Those of the last call, to be repeated first,
+    repeats: int = 1  # so many times in a row.
     timed: bool = False  # Else free memory is poisoned, and the call's memory is measured.
     guarded: bool = False  # Put guard bands behind the tensors that the call allocates.
     differentiate: bool = False
@@ -237,6 +238,7 @@ class Returned(Message):
     outputs: list[Leaf]
     stopwatch_us: Microseconds | None = None
     host_us: Microseconds | None = None  # None if the call has waited for the card, or has none.
+    loop_us: Microseconds | None = None  # What each of several repeats took on the host.
     copied: bool = False  # An output lay in memory that cannot be shared.
     peak_bytes: Size | None = None
     added_bytes: Size | None = None  # How much more is allocated than before the call.

@@ -68,6 +68,13 @@ def speedup(
     return top / bottom, top / bottom * math.exp(-down), top / bottom * math.exp(up)
 
 
+def widened(figure: tuple[float, float, float], error: float) -> tuple[float, float, float]:
+    """With a further relative `error`, which is independent of those that its interval has."""
+    value, *ends = figure
+    down, up = (math.hypot(math.log(end / value), math.log1p(error)) for end in ends)
+    return value, value * math.exp(-down), value * math.exp(up)
+
+
 def combine(speedups: Sequence[tuple[float, float, float]]) -> tuple[float, float, float]:
     """The geometric mean of independent speedups, and the ends of its interval."""
     mean = statistics.geometric_mean(value for value, _, _ in speedups)

@@ -6,6 +6,8 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from statistics import median
+from time import perf_counter_ns
 from typing import Any
 
 import torch
@@ -211,19 +213,27 @@ class ModelHost:
         assert self._arena and self._program
         self._armed, self._call, self._bands = command, None, None  # Both hold memory.
         self._runner.arm(self._arena, command)
-        if command.warm_up:
-            passes = Call(self._program, command, command.warm_up, self._view).passes
+        spent = [self._repeat(command) for _ in range(command.repeats if command.warm_up else 0)]
+        self._loop_us = median(spent[1:]) if len(spent) > 1 else None
+        if spent:
             with whose(user=True):
-                for work in passes:
-                    work()
                 self._device.synchronize()
-            del passes, work
         self._call = Call(self._program, command, command.arguments, self._view)
         if self._call.has_destinations:
             self._device.synchronize()
         self._bands = guards.Bands() if command.guarded and guards.possible() else None
         setup.seed(command.arguments.seed)
         self.spin_s = self._runner.spin_s
+
+    def _repeat(self, command: m.Arm) -> float:
+        """Make the last call again. Gives its microseconds on the host."""
+        assert self._program and command.warm_up
+        passes = Call(self._program, command, command.warm_up, self._view).passes
+        with whose(user=True):
+            began = perf_counter_ns()
+            for work in passes:
+                work()
+            return (perf_counter_ns() - began) / 1e3
 
     def go(self, command: m.Go) -> m.Returned | m.Done:
         call, bands, self._call = self._call, self._bands, None
@@ -242,6 +252,7 @@ class ModelHost:
             outputs=leaves,
             stopwatch_us=stopwatch_us,
             host_us=self._runner.host_us,
+            loop_us=self._loop_us,
             copied=copied,
             peak_bytes=peak,
             added_bytes=added,

@@ -23,6 +23,7 @@ class Samples:
     readings: list[Reading] = field(default_factory=list)
     passes: list[list[float]] = field(default_factory=list)  # The stopwatch, pass by pass.
     host: list[float | None] = field(default_factory=list)
+    loop: list[float] = field(default_factory=list)  # The host's time for a call in a loop.
     copied: int = 0  # Rounds in which the worker said that it copied an output for the judge.
 
 

@@ -3,16 +3,23 @@ timed. In a model it counts, as soon as the card runs out of queued work."""
 
 from collections.abc import Sequence
 
-from kbench.judge.clocks.agreement import Pair
+from kbench.judge.clocks.agreement import Pair, Samples
 
 # Triton's launcher behind its autotuner, with an allocation. A C++ binding takes a fifth of it.
 LAUNCHER_US = 60.0
+PACE = 0.2  # By this share a host's pace changes within minutes, and with its other work.
 
 
 def usual(samples: Sequence[float | None]) -> float | None:
     """The lower quartile, since a busy host only adds. None if most calls waited for the card."""
     known = sorted(sample for sample in samples if sample is not None)
     return known[len(known) // 4] if 2 * len(known) > len(samples) else None
+
+
+def in_a_loop(samples: Samples) -> float | None:
+    """As `usual`, but on a warm host if any calls were repeated in a loop."""
+    alone = usual(samples.host)
+    return alone and min([alone, *samples.loop])
 
 
 def is_bound(samples: Sequence[float | None]) -> bool:

@@ -21,6 +21,11 @@ _VAGUE = 1.5  # The ratio of the ends of such an interval.
 Reason = Literal["clearly slower", "precise", "out of patience"]
 
 
+def crowd(shapes: int) -> float:
+    """By how much each shape's share of the time is shorter than that of a lone one."""
+    return max(shapes / _FEW_SHAPES, 1)
+
+
 def reason(
     times: Pair,
     calls: int,
@@ -31,8 +36,7 @@ def reason(
     shapes: int = 1,
 ) -> Reason | None:
     """None: go on. A `disturbed` solution may only seem slow."""
-    crowd = max(shapes / _FEW_SHAPES, 1)
-    spent_s, fair = spent_s * crowd, _FAIR * math.sqrt(crowd)
+    spent_s, fair = spent_s * crowd(shapes), _FAIR * math.sqrt(crowd(shapes))
     _, low, high = stats.speedup(times.reference, times.solution, offset_us)
     took_long, steady = spent_s > _QUICK_S, calls >= _STEADY_CALLS
     if high < CLEARLY_SLOWER and (took_long or steady) and (spent_s > VAGUE_S or not disturbed):

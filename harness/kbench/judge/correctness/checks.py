@@ -100,11 +100,14 @@ class Checks:
         guarded: bool = False,
         live: bool = False,
     ) -> Trial | None:
-        """Check one new draw. None if the reference is not defined there. With `live`, the
-        reference is called even if it has answered ahead."""
-        if timed and not live and (ahead := self._ahead.get(check.key)):
+        """Check one new draw. None if the reference is not defined there. Of a timed call, the
+        reference's time counts only if it is `live`: else it may have answered ahead."""
+        brisk = timed and not live
+        if brisk and (ahead := self._ahead.get(check.key)):
             (inputs, expected), self.last_shape = ahead.pop(), check.shape
-        elif question := self._question(check, timed=timed, by_judge=by_judge):
+        elif question := self._question(
+            check, timed=timed, by_judge=by_judge and live, brisk=brisk
+        ):
             inputs, expected = question
         else:
             return None
@@ -137,15 +140,14 @@ class Checks:
         ]
         self.last_shape = None  # The solution has not met it lately.
 
-    def _question(
-        self, check: Check, *, timed: bool = False, by_judge: bool = False
-    ) -> tuple[Inputs, Call] | None:
+    def _question(self, check: Check, **how: bool) -> tuple[Inputs, Call] | None:
+        """`how` the reference is called."""
         inputs = self.draw(check)
         if check.widening in STRETCHES and not inputs.stretched:
             self.skip(check, "no input is drawn in a way that has such an end")
             return None
-        inputs = self.problem.for_timing(inputs, check.shape) if timed else inputs
-        if expected := self._expect(check, inputs, timed=timed, by_judge=by_judge):
+        inputs = self.problem.for_timing(inputs, check.shape) if how.get("timed") else inputs
+        if expected := self._expect(check, inputs, **how):
             return inputs, expected
         self.start_anew()
         return None
@@ -272,17 +274,17 @@ class Checks:
             except (WorkerFault, ProblemError, torch.OutOfMemoryError):
                 return
 
-    def _expect(self, check: Check, inputs: Inputs, *, timed: bool, by_judge: bool) -> Call | None:
+    def _expect(self, check: Check, inputs: Inputs, **how: bool) -> Call | None:
         """The reference's answer, unless these wider inputs lie outside its domain."""
         try:
-            expected = self._reference.call(inputs, timed=timed, by_judge=by_judge)
+            expected = self._reference.call(inputs, None, **how)
         except Raised as refusal:
             if check.kind != "wider" or refusal.out_of_memory:
                 raise
             self.skip(check, "the reference refuses these inputs")
             return None
-        if not self.rules.is_defined(check, expected.results(expected, inputs)):
-            self.skip(check, "the reference is not finite there")
+        if reason := self.rules.why_undefined(check, expected.results(expected, inputs)):
+            self.skip(check, reason)
             return None
         return expected
 

@@ -248,10 +248,11 @@ class _Probe:
                 expected = problem.reference.call(inputs)
                 plain = _vector(expected, names := _float32_names(expected))
                 del expected
-                moved = self._varied(
-                    Vary(kind="rounded", size=min(_LOST_BITS)), inputs, names, plain
-                )
-                problem.rounded_error = _size(moved) / (_size(plain) or 1)
+                variants = [Vary(kind="rounded", size=min(_LOST_BITS))]
+                if self._beside_tf32:  # Where cuDNN has rounded already, only not rounding shows.
+                    variants.append(Vary(kind="float32"))
+                moved = max(_size(self._varied(v, inputs, names, plain)) for v in variants)
+                problem.rounded_error = moved / (_size(plain) or 1)
         return problem.rounded_error
 
     def _errs_again(self, variant: Vary) -> bool:

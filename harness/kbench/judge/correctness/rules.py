@@ -4,6 +4,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import get_args
 
 import torch
 from torch import Tensor
@@ -17,7 +18,12 @@ from kbench.numerics.compare import Errors
 from kbench.numerics.decision import Decision
 from kbench.numerics.rule import Rule
 from kbench.numerics.small_parts import SmallParts
+from kbench.protocol.messages import Stretch
 from kbench.schema import rules
+
+# Stretches hold values of an ordinary size. Results that grow this much come of a long product or
+# an unstable recurrence, which overflows in one order of the work and not in another.
+_DIVERGED = 2**16
 
 
 class Rules:
@@ -30,6 +36,7 @@ class Rules:
         self._surveys: dict[str, dict[str, tuple[float, int]]] = {}
         self._accepted = defaultdict[str, dict[str, Errors]](dict)
         self._cancelling = defaultdict[str, set[str]](set)
+        self._unstable = set[str]()
         self._small_parts = defaultdict[str, SmallParts](SmallParts)
 
     def of(
@@ -73,22 +80,30 @@ class Rules:
             accepted=self._accepted[check.shape.name],
             stock_scales={name: scale for name, (scale, _) in surveys.items()},
             cancelling=self._cancelling[check.key],
+            unstable=self._unstable if check.kind == "timed" else (),
             small_parts=self._small_parts[check.key],
             device=self._device,
         )
 
-    def is_defined(self, check: Check, results: Mapping[str, Tensor]) -> bool:
-        """False if wider inputs make more of the reference's results infinite or NaN."""
+    def why_undefined(self, check: Check, results: Mapping[str, Tensor]) -> str:
+        """Empty, unless the reference's results show that wider inputs lie outside its domain."""
         if check.kind != "wider" and (check.kind != "stock" or check.shape.name in self._surveys):
-            return True
+            return ""
         found = {name: compare.survey(y, self._device.name) for name, y in results.items()}
         usual = self._surveys.setdefault(check.shape.name, found)
-        return sum(count for _, count in found.values()) <= sum(n for _, n in usual.values())
+        if sum(count for _, count in found.values()) > sum(n for _, n in usual.values()):
+            return "the reference is not finite there"
+        growths = (found[name][0] / max(usual[name][0], 1) for name in found.keys() & usual.keys())
+        if check.has(*get_args(Stretch)) and max(growths, default=0) > _DIVERGED:
+            return "the reference diverges there"
+        return ""
 
     def learn(self, check: Check, decision: Decision) -> None:
         for output in decision.outputs:
             if output.stated and not output.by_distribution and check.kind == "stock":
                 self._accepted[check.shape.name][output.name] = output.errors
+            if output.excused and check.kind != "wider":
+                self._unstable.add(output.name)
             if not output.limit.small_rows:
                 self._cancelling[check.key].add(output.name)
 

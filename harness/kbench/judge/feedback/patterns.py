@@ -167,7 +167,7 @@ def _not_finite(e: Evidence) -> Pattern | None:
         return Pattern(
             "It holds the bits of the poison with which kbench fills memory before a call.",
             "Check that every element is written before forward returns, and that only inputs "
-            "and written memory are read.",
+            "and written memory are read. If so, look for a NaN that is computed and negated.",
         )
     surplus = compare.survey(e.actual)[1] - compare.survey(e.expected)[1]
     if surplus > 0:

@@ -16,11 +16,12 @@ from kbench.judge.sharing.turns import Gate, Turns
 from kbench.numerics import compare
 from kbench.storage.locks import Lock
 
-_POLL_S = 0.01
+_POLL_S, _FULL_POLL_S = 0.01, 0.2
 _CONTEXTS_SHARE = 0.29  # Of the card's memory, for the workers of the evaluations on it.
 _REHEARSALS = 4  # At once. Each may start a compiler on every core.
 _ADMITTED_SHARE = 0.62  # The rest is for contexts, and for problems that stay prepared.
 _SHORT_SHARE = _CACHED_SHARE = 0.05
+_FREE_SHARE = 0.2  # With less, no evaluation joins others: what they need is only an estimate.
 
 
 @dataclass(eq=False)
@@ -63,6 +64,7 @@ class SharedCard:
         slots, visit = self._open(), Visit()
         with slots.hold(slots.capacity if alone else workers):
             try:
+                self._await_free_memory()
                 self._join(visit)
                 self.device.memory()
                 yield visit
@@ -98,6 +100,13 @@ class SharedCard:
                 fit = int(_CONTEXTS_SHARE * self.total_bytes / device.worker_bytes)
                 self._slots = Gate(self.turns, max(min(2 * device.max_problems, fit), 1))
             return self._slots
+
+    def _await_free_memory(self) -> None:
+        turns, least = self.turns, _FREE_SHARE * self.total_bytes
+        while self.device.is_accelerator and self._visits and self.device.memory()[0] < least:
+            with turns.seat.queueing(), turns.waiting():
+                time.sleep(_FULL_POLL_S)
+                turns.check()
 
     def _join(self, visit: Visit) -> None:
         """Other kbench processes get the card in turn. One that waits for it holds `_queue`."""

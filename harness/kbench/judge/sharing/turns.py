@@ -61,6 +61,10 @@ class Turns:
         with self._changed:
             return bool(self._owned_since) and self._queue[0] is self.seat
 
+    def seconds_with_card(self) -> float:
+        """For a caller that has it."""
+        return time.monotonic() - self._owned_since
+
     @contextlib.contextmanager
     def seated(self, seat: Seat) -> Iterator[None]:
         self._local.seat, self._local.owned_s = seat, 0.0

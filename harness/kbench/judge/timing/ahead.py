@@ -6,12 +6,11 @@ inputs ahead, beside other evaluations, and its time is the one that the prepare
 
 from statistics import median
 
-from kbench.judge.clocks import host
+from kbench.judge.clocks import host, kept
 from kbench.judge.clocks.stopping import LEAST_CALLS, LONG_US
 from kbench.judge.correctness.checks import Checks
 from kbench.judge.plan import Check
 
-LIVE_ROUNDS = 2  # One by each clock, which show that the kept time still holds.
 WIDER_EVERY = 8  # Among so many calls one more has wider inputs: counting calls gains nothing.
 _FEWEST_ROUNDS, _USUAL_US = 8, 2e6
 
@@ -34,7 +33,7 @@ def answer(checks: Checks) -> dict[str, int]:
         if problem.card.memory.try_resize(held + more):
             held, rounds[shape.name] = held + more, count
             timed = Check(shape.label(problem.card.device.name), "timed", shape)
-            checks.answer_ahead(timed, count - LIVE_ROUNDS + 1)  # And one that warms up.
+            checks.answer_ahead(timed, count - kept.ROUNDS + 1)  # And one that warms up.
             if signed := checks.signed.get(shape.name):
                 checks.answer_ahead(signed, wider)
     return rounds

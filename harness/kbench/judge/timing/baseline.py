@@ -133,6 +133,8 @@ def record(samples: Samples, call: Call, *, low_memory: bool) -> None:
         samples.stopwatch.append(sum(call.stopwatch_us))
         samples.passes.append(call.stopwatch_us)
         samples.host.append(None if None in call.host_us else sum(filter(None, call.host_us)))
+    if call.loop_us:
+        samples.loop.append(call.loop_us)
     if reading := call.reading:
         # With little memory the judge's copies cross the bus, and vary too much to say anything.
         samples.readings.append(type(reading)(reading.call_us) if low_memory else reading)

@@ -28,6 +28,9 @@ class Figures:
     timing: Timing
     remarks: list[Feedback]
     unconfirmed: str | None  # Why they cannot be ranked.
+    host_error: (
+        float  # The share by which they follow the host's pace, as those of other shapes do.
+    )
 
 
 def conclude(
@@ -60,12 +63,16 @@ def conclude(
         _dismiss(solution)
     medians, failures = baseline.time_others(problem, m.shape, others)
     pair, other = (stopwatch, judge) if stands else (judge, stopwatch)
-    hosts = host.usual(m.reference.host), host.usual(m.solution.host)
+    hosts = host.in_a_loop(m.reference), host.in_a_loop(m.solution)
     looped = [max(median(ts), us or 0) for ts, us in zip(astuple(pair), hosts, strict=True)]
+    follows_host = clock.own_rounds and None in hosts
     if (excess := host.excess(*hosts)) > median(pair.solution):
         remarks.append(_host_bound(label, median(pair.solution), excess))
-        pair = host.charged(pair, excess)
-    speedup, low, high = stats.speedup(pair.reference, pair.solution, clock.offset_us)
+        pair, follows_host = host.charged(pair, excess), True
+    host_error = host.PACE if follows_host else 0.0
+    speedup, low, high = stats.widened(
+        stats.speedup(pair.reference, pair.solution, clock.offset_us), host_error
+    )
     peaks = [max(filter(None, claim.peak_bytes), default=None) for claim in claims]
     timing = Timing(
         shape=label,
@@ -91,7 +98,7 @@ def conclude(
         reference_halves=_halves(m.reference, claims[0]),
         solution_halves=_halves(m.solution, claims[1]),
     )
-    return Figures(timing, remarks + failures, unconfirmed)
+    return Figures(timing, remarks + failures, unconfirmed, host_error)
 
 
 def late_company(

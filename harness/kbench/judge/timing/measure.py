@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from statistics import median
 
 from kbench.devices.base import Clock
-from kbench.judge.clocks import host, stopping
+from kbench.judge.clocks import kept, stopping
 from kbench.judge.clocks.agreement import (
     Agreement,
     Baseline,
@@ -18,14 +18,15 @@ from kbench.judge.clocks.agreement import (
 from kbench.judge.clocks.stopping import LEAST_CALLS, LONG_US
 from kbench.judge.correctness.checks import Checks
 from kbench.judge.plan import Check
-from kbench.judge.prepared import derive
-from kbench.judge.timing.ahead import LIVE_ROUNDS, WIDER_EVERY
+from kbench.judge.prepared import PreparedProblem, derive
+from kbench.judge.timing.ahead import WIDER_EVERY
 from kbench.judge.timing.baseline import record
 from kbench.schema.problem import Shape
 
 _FEWEST_CALLS = 4
 _UNSTEADY = 1.1  # A median that is this many times the quickest call.
 _SLOW_S = 30  # For one shape, whatever the number.
+_SETTLING_S = 3  # Others' contexts that were starting or ending as the timing began take so long.
 _JUDGE_EVERY = 7  # After the least number of calls, of which the judge's clock times half.
 
 
@@ -47,20 +48,16 @@ class Measurement:
         empty = self.overhead(clock)
         return reconcile(*pairs(empty, self.reference, self.solution), empty, clock.slack, more_us)
 
-    def take_kept_times(self, clock: Clock) -> bool:
-        """In place of the reference's, unless it is faster now."""
-        kept = self.baseline.undisturbed
-        self.kept = min(kept.stopwatch) <= (1 + clock.drift) * min(self.reference.stopwatch)
-        if self.kept:
-            self.reference = kept
-        return self.kept
-
-    @property
-    def follows_the_host(self) -> bool:
-        """Whether a busy host would slow the reference alone, and so raise the speedup."""
-        return host.is_bound(self.baseline.undisturbed.host) and not host.is_bound(
-            self.solution.host
-        )
+    def take_kept_times(self, clock: Clock, *, shapes: int, ahead: bool) -> None:
+        """In place of the reference's, if they stand."""
+        known, live = self.baseline.undisturbed, self.reference
+        if self.baseline.disturbed:
+            return
+        found = kept.standing(known, live, self.solution, clock, shapes=shapes, ahead=ahead)
+        if found == "stands":
+            self.kept, self.reference = True, replace(known, loop=live.loop or known.loop)
+        elif found == "too slow":
+            self.baseline = replace(self.baseline, disturbed=True)
 
     def stop_reason(self, clock: Clock, spent_s: float, shapes: int) -> stopping.Reason | None:
         """Contexts that start or end meanwhile hold up a solution that calls the driver, as
@@ -80,11 +77,11 @@ def measure(checks: Checks, shape: Shape, shapes_left: int, rounds: int = 0) -> 
     """The caller has the card to itself. With `rounds`, the reference has answered ahead."""
     problem, worker, clock = checks.problem, checks.solution.worker, checks.problem.card.clock
     check = Check(shape.label(problem.card.device.name), "timed", shape)
-    m = Measurement(shape, problem.baselines[shape.name])
+    m, shapes = Measurement(shape, problem.baselines[shape.name]), len(problem.problem.timed)
     chance = random.Random(derive(checks.seed, f"order/{check.name}"))
     signed = checks.signed.get(shape.name)
     if sum(checks.stock[shape.name][1].stopwatch_us) < LONG_US or checks.last_shape is not shape:
-        checks.attempt(check, timed=True, by_judge=True)
+        checks.attempt(check, timed=True, by_judge=True, live=not rounds)
     checks.start_anew()
     now = problem.card.turns.clock
     start, budget, agree = now(), worker.budget_s, True
@@ -93,31 +90,38 @@ def measure(checks: Checks, shape: Shape, shapes_left: int, rounds: int = 0) -> 
             agree and m.calls >= LEAST_CALLS and clock.own_rounds and not problem.sequence_length
         )
         period = _JUDGE_EVERY if sparse else 2
-        by_judge = m.calls % period == period - 1
+        how = {"timed": True, "by_judge": m.calls % period == period - 1, "live": not m.kept}
         if m.calls % WIDER_EVERY == 0:
             wider_at = m.calls + chance.randrange(WIDER_EVERY)
         if signed and m.calls == wider_at:
-            checks.attempt(signed, timed=True, by_judge=by_judge)
-        live = not rounds or m.calls < LIVE_ROUNDS
-        trial = checks.attempt(check, timed=True, by_judge=by_judge, live=live)
+            checks.attempt(signed, **how)
+        trial = checks.attempt(check, **how)
         assert trial
         if not m.kept:
             record(m.reference, trial.expected, low_memory=problem.setting.low_memory)
         record(m.solution, trial.actual, low_memory=problem.setting.low_memory)
         del trial
         m.calls += 1
-        may_keep = m.calls == LIVE_ROUNDS and (rounds or m.follows_the_host)
-        if may_keep and not m.take_kept_times(clock):
-            problem.baselines[shape.name], rounds = replace(m.baseline, disturbed=True), 0
+        if m.calls == kept.ROUNDS:
+            m.take_kept_times(clock, shapes=shapes, ahead=bool(rounds))
+            problem.baselines[shape.name] = m.baseline
         spent, used = now() - start, budget - worker.budget_s
         if m.calls % 2 == 0 and m.calls >= _FEWEST_CALLS:
             too_slow = spent > _SLOW_S or used > budget / (shapes_left + 1)
-            reason = m.stop_reason(clock, spent, len(problem.problem.timed))
-            reason = reason or ("out of patience" if 0 < rounds <= m.calls else None)
-            # A few disturbed rounds must not overrule a stopwatch, so the judge's clock gets more.
+            reason = m.stop_reason(clock, spent, shapes)
+            reason = reason or ("out of patience" if m.kept and 0 < rounds <= m.calls else None)
             if reason or not agree:
                 agree = m.agreement(clock).stopwatch_stands
-            patience = clock.patience.close_s if m.calls >= LEAST_CALLS else stopping.VAGUE_S
-            if too_slow or (reason and (agree or spent > patience)):
+            if too_slow or (reason and (agree or _may_overrule(problem, m.calls, spent))):
                 m.cut_short = m.calls < LEAST_CALLS and (too_slow or reason == "clearly slower")
                 return m
+
+
+def _may_overrule(problem: PreparedProblem, calls: int, spent_s: float) -> bool:
+    """A few disturbed rounds must not overrule a stopwatch, so the judge's clock gets more."""
+    card = problem.card
+    patience_s = card.clock.patience.close_s if calls >= LEAST_CALLS else stopping.VAGUE_S
+    has_company = card.clock.own_rounds and len(card.unanswered) > 1
+    if has_company and card.turns.seconds_with_card() < _SETTLING_S:
+        return False
+    return spent_s * stopping.crowd(len(problem.problem.timed)) > patience_s

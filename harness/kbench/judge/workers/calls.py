@@ -100,6 +100,7 @@ class Call:
     leaves: dict[str, Leaf] = field(default_factory=dict)
     stopwatch_us: list[float] = field(default_factory=list)
     host_us: list[float | None] = field(default_factory=list)
+    loop_us: float | None = None  # For all passes together.
     peak_bytes: list[int | None] = field(default_factory=list)
     saved_bytes: int | None = None
     copied: bool = False

@@ -23,6 +23,9 @@ _LONGEST_US = 1e11
 _SHORT_US = 5000  # Beyond this, a cold start of the host counts for little.
 _BRIEF_US = 100  # Beyond this, so does the place in memory.
 _KEPT_ARENA_BYTES = 64 << 20
+# One call on a cold host takes several times as long there as it does in a model. So the first
+# rounds of a shape repeat it in a loop, unless it is too long for the host to matter.
+_LOOPS, _REPEATS, _LOOPED_US = 2, 6, 1000
 
 
 class RemoteModel:
@@ -43,7 +46,7 @@ class RemoteModel:
         self._repeatable: str | None = None  # The last call's template, while its inputs lie there.
         self._last_views: list[torch.Tensor] = []
         self._sizes: list[int] | None = None  # Of the last call's inputs.
-        self._flagged = False
+        self._flagged, self._loops = False, 0
         worker.handlers[m.Window] = self._open_window
 
     def construct(self, weights: Weights) -> None:
@@ -78,16 +81,22 @@ class RemoteModel:
         *,
         timed: bool = False,
         by_judge: bool = False,
+        brisk: bool = False,
         guarded: bool = False,
         watch: bool = False,
         count_flops: bool = False,
     ) -> Call:
-        """Its results must have the form of `like`'s. Only the card's owner may ask for `timed`."""
+        """Its results must have the form of `like`'s. Only the card's owner may ask for `timed`.
+        A `brisk` call is as a timed one, without all that makes its time mean anything."""
         self.construct(inputs.weights)
-        if timed and inputs.spare:  # Else the time would include allocating memory.
+        if timed and inputs.spare and not brisk:  # Else the time would include allocating memory.
             self._call(inputs.spare, None, self._arm(inputs.spare, like, timed=True), False)
-        arm = self._arm(inputs, like, timed=timed, move=not by_judge)
-        extras = {"guarded": guarded, "watch": watch, "count_flops": count_flops}
+        arm = self._arm(inputs, like, timed=timed, move=not by_judge, warm=not brisk)
+        extras: dict[str, object] = {"guarded": guarded, "watch": watch, "count_flops": count_flops}
+        if brisk:
+            extras["lead"] = arm.lead and (0, 0)
+        elif arm.warm_up and not by_judge and self._loops < _LOOPS and self.last_us < _LOOPED_US:
+            extras["repeats"], self._loops = _REPEATS, self._loops + 1
         arm = arm.model_copy(update=extras)
         call = self._call(inputs, like, arm, by_judge)
         call.place = self._arena.place
@@ -176,6 +185,8 @@ class RemoteModel:
         # Not by `new_shape`, which a checker's tensors also cause: mapping anew takes milliseconds.
         sizes = [x.nbytes for x in inputs.all_tensors]
         forget, self._sizes = sizes != self._sizes or self._windows.crowded, sizes
+        if forget or not timed:
+            self._loops = 0
         if forget or new_shape:
             self._last_views = []
         if forget:
@@ -275,6 +286,7 @@ class RemoteModel:
                 raise BrokeProtocol(self.worker, "a time that is not a number")
             call.stopwatch_us.append(min(max(reply.stopwatch_us, 0.0), _LONGEST_US))
             call.host_us.append(reply.host_us and min(max(reply.host_us, 0.0), _LONGEST_US))
+            call.loop_us = reply.loop_us and min(max(reply.loop_us, 0.0), _LONGEST_US)
             self.last_us = sum(call.stopwatch_us)
         return taken
 
