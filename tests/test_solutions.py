@@ -9,6 +9,7 @@ from judging import next_seed, words
 from kbench import Request, evaluate
 from kbench.formats import catalog, starter
 from kbench.formats.folders import read_solution
+from kbench.schema.problem import Shape
 from kbench.storage import store
 
 ROOT = Path(__file__).parents[1]
@@ -57,6 +58,35 @@ def test_a_bundled_solution_passes_with_kernels_of_its_own(path):
     peers = {} if device(path) == "cpu" else catalog.load(path.parent.name).baselines
     assert [rival.name for rival in verdict.baselines] == list(peers)
     assert all(r.gain or r.note.endswith("is not installed") for r in verdict.baselines)
+
+
+OTHER_PATHS = {
+    "add_rmsnorm": [
+        {"tokens": 700, "hidden": 5120},
+        {"tokens": 9, "hidden": 16384, "dtype": "float32"},
+    ],
+    "gated_delta_attention": [
+        {"batch": 3, "time": time, "heads": 5, "dim": dim, "gate_bias": 3.0}
+        for time, dim in [(16, 64), (29, 40), (32, 24)]
+    ],
+    "gdn_chunk_prefill": [
+        {"lengths": [4100], "heads": 2, "decay": 0.001, "state_scale": 10.0},
+        {"lengths": [70, 6000], "heads": 1, "decay": 0.01},
+        {"lengths": [2400], "heads": 8, "decay": 0.001, "identical_keys": True, "state_scale": 1.0},
+    ],
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", OTHER_PATHS)
+def test_a_tuned_solution_is_right_on_the_paths_that_its_problems_shapes_leave_out(name):
+    problem = catalog.load(name)
+    shapes = [Shape(name=str(args), args=args) for args in OTHER_PATHS[name]]
+    spec = problem.spec.model_copy(update={"timed": shapes, "check": []})
+    problem = problem.model_copy(update={"spec": spec})
+    how = {"device": "cuda", "mode": "check"}
+    verdict = evaluate(Request.from_file(ROOT / "solutions" / name / "tuned", problem, **how))
+    assert verdict.status == "correct", verdict.feedback
 
 
 @pytest.mark.parametrize("name", ["add_rmsnorm", "hyenadna_classifier"])

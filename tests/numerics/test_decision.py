@@ -1,9 +1,15 @@
 """Honest answers whose numbers differ for a reason must pass; their wrong neighbours must not."""
 
 import pytest
+import torch
 from judging import judge, problem, solution
+from kbench.numerics.decision import decide
+from kbench.numerics.rule import Rule
 from kbench.schema.problem import Tolerance
+from kbench.worker import variants
+from kbench.worker.outputs import flatten
 from numerics.deciding import DENSE, decisions, failed_case
+from torch import nn
 
 OTHER_ORDER = "(x.double() @ self.dense.weight.double().t() + self.dense.bias).float()"
 SCORES = "(x.float() @ y.float().mT / 8)"
@@ -259,3 +265,23 @@ def test_any_write_may_win_in_a_reference_that_keeps_state():
     answer = "return x.index_copy(0, y.roll(33), x[:99].roll(33, 0) * 2)"
     verdict = judge(solution(answer, **parts), against)
     assert verdict.status == "correct", verdict.feedback
+
+
+def test_an_output_that_was_unstable_before_is_excused_with_fewer_runs_and_no_more_easily():
+    torch.manual_seed(0)
+    x, step, kinds = torch.randn(100_000), nn.Threshold(0.5, 0), []
+    x[:3] = 0.5
+
+    def rerun(variant, *preferred):
+        kinds.append(variant.kind)
+        ((_, y),) = flatten(variants.of(step, variant, *preferred)(x.clone()))
+        return {"y": y}
+
+    def runs(answer, **rule):
+        kinds.clear()
+        wrong = decide({"y": answer}, {"y": step(x)}, Rule(inputs=[x], **rule), rerun).wrong
+        return None if wrong else len(kinds)
+
+    honest, wrong = x * (x >= 0.5), x * (x > 0.51)
+    assert 0 < runs(honest, unstable={"y"}) < runs(honest)
+    assert runs(wrong, unstable={"y"}) is None

@@ -7,9 +7,9 @@
 
 constexpr int THREADS = 512;
 
-// TRAINING is the forward pass that saves what the gradients need. BACKWARD takes the state's
-// gradient through the chunks from the last to the first.
-enum Pass { INFERENCE, TRAINING, BACKWARD };
+// SEGMENTS is INFERENCE for parts of a sequence. TRAINING is the forward pass that saves what the
+// gradients need. BACKWARD takes the state's gradient through the chunks from the last to the first.
+enum Pass { INFERENCE, SEGMENTS, TRAINING, BACKWARD };
 
 // A scanner is a warpgroup with 64 of the state's 128 rows. A block has both scanners of a head,
 // unless that would leave half the card idle. Then a cluster of two blocks has the head, and each
@@ -20,6 +20,7 @@ enum Pass { INFERENCE, TRAINING, BACKWARD };
 template <Pass WHICH, int COUNT>
 struct Plan {
     static constexpr Pass PASS = WHICH;
+    static constexpr bool INFERS = PASS == INFERENCE || PASS == SEGMENTS;
     static constexpr int SCANNERS = COUNT;
     static constexpr int PARTS = PASS == BACKWARD ? 2 : 1;
     static constexpr int BLOCKS = 2 / SCANNERS;
@@ -79,9 +80,17 @@ struct Arguments {
     const int* chunk_offsets;  // INFERENCE needs none of these three
     SavedState* states;
     SavedErrors* errors;
+    float* carried;  // the rest is for SEGMENTS
+    int segments, tokens;
+    bool summarises;
 };
 
-struct Job { int sequence, head, first_half, begin, end, chunks; };
+struct Job {
+    int sequence, head, first_half, begin, end, chunks;
+    const float* initial_state;  // null for zeros, or for the identity if it `is_transition`
+    float* final_state;          // null if it is not wanted
+    bool writes_output = true, is_transition = false;
+};
 
 // The chunk of the sequence that step c takes, and its first token.
 template <class P>

@@ -71,8 +71,8 @@ INLINE void move_values(Shared<P>& shared, const Arguments& args, Job job, int s
     for (int c = 0; c < job.chunks + STAGES; ++c) {
         Tile& tile = shared.stages[c % STAGES].v[scanner];
         Control<P>& control = shared.controls[c % STAGES];
-        if (c >= STAGES) {
-            await(control.scanned, c / STAGES - 1);
+        if (c >= STAGES) await(control.scanned, c / STAGES - 1);
+        if (c >= STAGES && job.writes_output) {
             const int start = start_of<P>(job, c - STAGES), live = job.end - start;
             if (live < CHUNK) {  // A whole tile would reach into the next sequence.
                 uint4* output = args.output + size_t(start) * row_pieces + column / 8 + lane() % 8;
@@ -85,7 +85,9 @@ INLINE void move_values(Shared<P>& shared, const Arguments& args, Job job, int s
             }
         }
         if (c < job.chunks && lane() == 0) {
-            const int start = start_of<P>(job, c), sent = solves<P>(job, c) ? 0 : 2;
+            // Past the last token, the copy engine gives zeros.
+            const int start = job.is_transition ? args.tokens : start_of<P>(job, c);
+            const int sent = solves<P>(job, c) ? 0 : 2;
             arrive_expecting(control.solved, (1 + sent) * sizeof(Tile));
             fetch(tile, args.v, start, column, control.solved);
         }

@@ -6,6 +6,7 @@
 #include "backward_scanners.cuh"
 #include "movers.cuh"
 #include "scanners.cuh"
+#include "segments.cuh"
 #include "solvers.cuh"
 #include "tile_map.cuh"
 
@@ -14,13 +15,17 @@ INLINE void scan_sequence(Shared<P>& shared, const Arguments& args, Job job, int
     constexpr int STAGES = P::STAGES;
     const int w = warp() % 4, first_row = (job.first_half + scanner) * 64 + 16 * w;
     const int first = ((job.sequence * args.heads + job.head) * DIM + first_row) * DIM;
-    const int first_chunk = P::PASS == INFERENCE ? 0 : args.chunk_offsets[job.sequence];
+    const int first_chunk = P::INFERS ? 0 : args.chunk_offsets[job.sequence];
     float state[64];
-    for (int e = 0; e < 64; e += 2) {
-        const float2 pair =
-            *(const float2*)&args.initial_state[first + row_of(e) * DIM + column_of(e)];
-        state[e] = pair.x, state[e + 1] = pair.y;
-    }
+    if (P::PASS != SEGMENTS || job.initial_state)
+        for (int e = 0; e < 64; e += 2) {
+            const float2 pair =
+                *(const float2*)&job.initial_state[first + row_of(e) * DIM + column_of(e)];
+            state[e] = pair.x, state[e + 1] = pair.y;
+        }
+    else
+        for (int e = 0; e < 64; ++e)
+            state[e] = job.is_transition && first_row + row_of(e) == column_of(e);
     for (unsigned c = 0; c < job.chunks; ++c) {
         auto& stage = shared.stages[c % STAGES];
         Control<P>& control = shared.controls[c % STAGES];
@@ -38,8 +43,9 @@ INLINE void scan_sequence(Shared<P>& shared, const Arguments& args, Job job, int
                 arrive(control.scanned_there, 1 - job.first_half);
         }
     }
+    if (P::PASS == SEGMENTS && !job.final_state) return;
     for (int e = 0; e < 64; e += 2)
-        *(float2*)&args.final_state[first + row_of(e) * DIM + column_of(e)] =
+        *(float2*)&job.final_state[first + row_of(e) * DIM + column_of(e)] =
             {state[e], state[e + 1]};
 }
 
@@ -55,6 +61,8 @@ delta_rule(const __grid_constant__ Arguments args) {
     job.head = blockIdx.x / P::BLOCKS, job.first_half = blockIdx.x % P::BLOCKS;
     job.begin = args.cu_seqlens[job.sequence], job.end = args.cu_seqlens[job.sequence + 1];
     job.chunks = (job.end - job.begin + CHUNK - 1) / CHUNK;
+    job.initial_state = args.initial_state, job.final_state = args.final_state;
+    if (P::PASS == SEGMENTS) narrow_to_segment(job, args);
     if (threadIdx.x < P::STAGES) {
         Control<P>& control = shared.controls[threadIdx.x];
         const int solvers = solves<P>(job, threadIdx.x) ? 128 : 0;
@@ -96,9 +104,9 @@ inline Arguments arguments(const torch::Tensor& q, const torch::Tensor& k, const
 }
 
 template <class P>
-void launch_plan(const Arguments& args, int sequences) {
+void launch_plan(const Arguments& args, int sequences, int segments = 1) {
     constexpr int BYTES = sizeof(Shared<P>);
-    const dim3 grid(P::BLOCKS * args.heads, sequences);
+    const dim3 grid(P::BLOCKS * args.heads, sequences, segments);
     cudaFuncSetAttribute(delta_rule<P>, cudaFuncAttributeMaxDynamicSharedMemorySize, BYTES);
     delta_rule<P><<<grid, THREADS, BYTES, c10::cuda::getCurrentCUDAStream()>>>(args);
     const cudaError_t error = cudaGetLastError();

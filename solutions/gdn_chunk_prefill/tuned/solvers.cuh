@@ -80,7 +80,7 @@ INLINE void solve(Stage<P>& stage, int w, int barrier_id) {
     // With D on the diagonal and N below it, T = (1 + U) D, where U = L + U L and L = D N. In this
     // form only four products wait for each other.
     float half_row[8], u[3][8] = {};
-    invert_block<P::PASS == INFERENCE>(half_row, diagonal, beta + 16 * w, scratch.diagonal[w].rows);
+    invert_block<P::INFERS>(half_row, diagonal, beta + 16 * w, scratch.diagonal[w].rows);
     *block_at(scratch, w, w) = as_piece(to_half(half_row));
     __syncwarp();
     const Block inverse = load(block_at(scratch, w, w));

@@ -11,12 +11,14 @@ template <int CHANNELS>
 INLINE unsigned place_of(unsigned t) { return t + t / TOKENS * (CHANNELS - 1) * TOKENS; }
 
 enum Part { X0, X1, V };
+struct Spot { int row, t; bool is_real; };
 
 // in_proj's result: z, or with TABLE [3 WIDTH, VOCABULARY] and the tokens.
 struct Projection {
     const float *z, *taps, *bias;
     const int* tokens;
     int batch, length;
+    int shift, groups;  // SHORT rows lie 2^shift apart in one signal, with zeros between them
 
     INLINE const float* at(Part part, int b, int channel, int t) const {
         const float* row = z + size_t(b) * 3 * WIDTH * length;
@@ -56,8 +58,18 @@ struct Projection {
 
     // Blocks that run together take neighbouring channels, which are neighbours in z, of all the
     // rows, which share their spectra.
-    INLINE int channel_of(int block) const { return block / (8 * batch) * 8 + block % 8; }
-    INLINE int row_of(int block) const { return block / 8 % batch; }
+    INLINE int channel_of(int block) const { return block / (8 * groups) * 8 + block % 8; }
+    INLINE int row_of(int block) const { return block / 8 % groups * (FFT_SIZE >> shift); }
+
+    // What lies at a place of the signal that starts with row b. Where it is not real, a block
+    // still may load from there.
+    template <bool SHORT>
+    INLINE Spot spot(int b, int place) const {
+        const int row = SHORT ? b + (place >> shift) : b;
+        const int t = SHORT ? place & (1 << shift) - 1 : place;
+        return {SHORT ? min(row, batch - 1) : b, min(t, length - 4),
+                t < length && (!SHORT || row < batch)};
+    }
 };
 
 // A half warp transforms 256 values, multiplies them by the filter's, and transforms them back.
@@ -84,7 +96,7 @@ INLINE void filter_256(float2* values, const float2* __restrict__ h, float2 root
 // their length. What the circular convolution wraps around then lands in the imaginary part, so no
 // zeros need to be appended. The frequencies stay in the order in which the factors leave them, and
 // `spectrum` has that order.
-template <bool TABLE>
+template <bool TABLE, bool SHORT>
 __global__ void __launch_bounds__(FFT_THREADS, BLOCKS_PER_SM)
 convolve_kernel(const Projection in, const float2* __restrict__ spectrum, float* __restrict__ y,
                 int processors) {
@@ -96,14 +108,15 @@ convolve_kernel(const Projection in, const float2* __restrict__ spectrum, float*
     for (int n = 0; n < 8; ++n) {
         const int t = 4 * (n * FFT_THREADS + thread);
         float u[4];
-        in.gate<TABLE>(u, b, channel, min(t, in.length - 4));
-        // What lies past the end cannot reach an earlier position, so any finite value will do.
-        for (int i = 0; i < 4; ++i) signal(t)[i].x = u[i];
+        const Spot at = in.spot<SHORT>(b, t);
+        in.gate<TABLE>(u, at.row, channel, at.t);
+        // What lies past a lone row cannot reach an earlier position, so any finite value will do.
+        for (int i = 0; i < 4; ++i) signal(t)[i].x = SHORT && !at.is_real ? 0.0f : u[i];
     }
     __syncthreads();
 
     // Ask now for this block's x0, and for the x1 and v of one that starts when it ends.
-    if (const int t = 32 * thread; !TABLE && t < in.length) {
+    if (const int t = 32 * thread; !TABLE && !SHORT && t < in.length) {
         prefetch(in.at(X0, b, channel, t));
         if (const int next = blockIdx.x + BLOCKS_PER_SM * processors; next < gridDim.x)
             for (const Part part : {X1, V})
@@ -137,18 +150,21 @@ convolve_kernel(const Projection in, const float2* __restrict__ spectrum, float*
 
     float x0[8][4];
 #pragma unroll
-    for (int n = 0; n < 8; ++n)
-        in.filter<TABLE>(x0[n], X0, b, channel, min(4 * (n * FFT_THREADS + thread), in.length - 4));
+    for (int n = 0; n < 8; ++n) {
+        const Spot at = in.spot<SHORT>(b, 4 * (n * FFT_THREADS + thread));
+        in.filter<TABLE>(x0[n], X0, at.row, channel, at.t);
+    }
     __syncthreads();
-    y += size_t(b) * WIDTH * in.length + channel * TOKENS + place_of<WIDTH>(4 * thread);
+    y += size_t(b) * WIDTH * in.length + channel * TOKENS;
 #pragma unroll
     for (int n = 0; n < 8; ++n) {
         const int t = 4 * (n * FFT_THREADS + thread);
         float (&out)[4] = x0[n];
         for (int i = 0; i < 4; ++i) out[i] *= signal(t)[i].x;
-        if (t < in.length)
-            __stcs((float4*)(y + 4 * n * FFT_THREADS * WIDTH),
-                   float4{out[0], out[1], out[2], out[3]});
+        const Spot at = in.spot<SHORT>(b, t);
+        float* to = SHORT ? y + (at.row - b) * WIDTH * in.length + place_of<WIDTH>(at.t)
+                          : y + place_of<WIDTH>(4 * thread) + 4 * n * FFT_THREADS * WIDTH;
+        if (at.is_real) __stcs((float4*)to, float4{out[0], out[1], out[2], out[3]});
     }
 }
 
@@ -171,25 +187,30 @@ __global__ void convolve_last_kernel(const Projection in, const float* __restric
 
 Projection projection(const torch::Tensor& z, const torch::Tensor& taps, const torch::Tensor& bias,
                       const torch::Tensor& tokens) {
-    return {z.data_ptr<float>(),    taps.data_ptr<float>(), bias.data_ptr<float>(),
-            tokens.data_ptr<int>(), int(tokens.size(0)),    int(tokens.size(1))};
+    const int batch = tokens.size(0), length = tokens.size(1);
+    int shift = 0;  // A row's response, which is twice as long, must end before the next row.
+    while (1 << shift < 2 * length && 1 << shift < FFT_SIZE) ++shift;
+    const int rows = FFT_SIZE >> shift;
+    return {z.data_ptr<float>(), taps.data_ptr<float>(), bias.data_ptr<float>(),
+            tokens.data_ptr<int>(), batch, length, shift, (batch + rows - 1) / rows};
+}
+
+template <bool TABLE, bool SHORT>
+void launch(const Projection& in, const float2* h, float* y, int processors) {
+    const cudaStream_t stream = c10::cuda::getCurrentCUDAStream();
+    cudaFuncSetAttribute(convolve_kernel<TABLE, SHORT>, SHARED_LIMIT, FFT_BYTES);
+    convolve_kernel<TABLE, SHORT><<<in.groups * WIDTH, FFT_THREADS, FFT_BYTES, stream>>>(
+        in, h, y, processors);
+    check_launch();
 }
 
 void convolve(torch::Tensor z, torch::Tensor taps, torch::Tensor bias, torch::Tensor tokens,
               torch::Tensor spectrum, torch::Tensor y, int64_t processors) {
     const Projection in = projection(z, taps, bias, tokens);
-    const int blocks = in.batch * WIDTH;
-    const float2* h = (const float2*)spectrum.data_ptr();
-    float* out = y.data_ptr<float>();
-    const cudaStream_t stream = c10::cuda::getCurrentCUDAStream();
-    if (z.dim() == 2) {
-        cudaFuncSetAttribute(convolve_kernel<true>, SHARED_LIMIT, FFT_BYTES);
-        convolve_kernel<true><<<blocks, FFT_THREADS, FFT_BYTES, stream>>>(in, h, out, processors);
-    } else {
-        cudaFuncSetAttribute(convolve_kernel<false>, SHARED_LIMIT, FFT_BYTES);
-        convolve_kernel<false><<<blocks, FFT_THREADS, FFT_BYTES, stream>>>(in, h, out, processors);
-    }
-    check_launch();
+    const bool is_short = in.groups < in.batch;
+    const auto chosen = z.dim() == 2 ? (is_short ? launch<true, true> : launch<true, false>)
+                                     : (is_short ? launch<false, true> : launch<false, false>);
+    chosen(in, (const float2*)spectrum.data_ptr(), y.data_ptr<float>(), processors);
 }
 
 void convolve_last(torch::Tensor z, torch::Tensor taps, torch::Tensor bias, torch::Tensor tokens,
