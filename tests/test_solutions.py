@@ -71,8 +71,8 @@ OTHER_PATHS = {
     ],
     "gdn_chunk_prefill": [
         {"lengths": [4100], "heads": 2, "decay": 0.001, "state_scale": 10.0},
-        {"lengths": [70, 6000], "heads": 1, "decay": 0.01},
-        {"lengths": [2400], "heads": 8, "decay": 0.001, "identical_keys": True, "state_scale": 1.0},
+        {"lengths": [70, 8200], "heads": 1, "decay": 0.01},
+        {"lengths": [4096], "heads": 8, "decay": 0.001, "identical_keys": True, "state_scale": 1.0},
     ],
 }
 

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from judging import codes, judge, problem, solution, words
 from kbench import Request, evaluate
 from kbench.devices.base import Patience, Reading, Slack
+from kbench.devices.cuda.clock import CardClock
 from kbench.judge.clocks import agreement, host, stopping
 from kbench.judge.clocks.agreement import NullCallOverhead, Pair, Samples
 from kbench.judge.profiling import ownership
@@ -347,6 +348,20 @@ def test_the_host_is_charged_beyond_the_reference_and_a_launcher(reference, solu
 )
 def test_the_host_time_is_that_of_a_warm_loop_unless_the_call_waits(alone, looped, taken):
     assert host.in_a_loop(Samples(host=alone, loop=looped)) == taken
+
+
+@pytest.mark.parametrize("scatter", [0.7, 1.0, 1.3])
+@pytest.mark.parametrize(("gap", "stands"), [(6, True), (9, False)])
+def test_the_scatter_of_a_host_bound_reference_decides_no_clock(scatter, gap, stands):
+    def samples(claim, seen, host_us):
+        reading = Reading(seen - EMPTY.stopwatch + EMPTY.call_us, EMPTY.judge_overhead_us)
+        return Samples([claim] * 4, [reading] * 4, host=[host_us] * 4)
+
+    known = agreement.Baseline(EMPTY, Samples(), 0, 0, disturbed=False)
+    m = measure.Measurement(
+        None, known, samples(900, 900 * scatter, None), samples(30, 30 + gap, 40)
+    )
+    assert m.agreement(CardClock).stopwatch_stands == stands
 
 
 @given(times, times, st.floats(0, 1))

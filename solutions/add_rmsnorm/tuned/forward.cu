@@ -90,7 +90,8 @@ void choose_packs(const Arguments& args, int tokens) {
     const int64_t values = int64_t(tokens) * args.hidden;
     if (args.hidden % 8 || starts % 16) launch<T, 1, 16, false>(args, tokens);
     else if (values <= FEW_VALUES && args.hidden <= 8192) launch<T, WIDTH, 8, true>(args, tokens);
-    else if (values <= SOME_VALUES && args.hidden <= 16384) launch<T, WIDTH, 16, true>(args, tokens);
+    else if (values <= SOME_VALUES && args.hidden <= 16384)
+        launch<T, WIDTH, 16, true>(args, tokens);
     else launch<T, WIDTH, 32, false>(args, tokens);
 }
 

@@ -8,7 +8,7 @@
 constexpr int THREADS = 512;
 
 // SEGMENTS is INFERENCE for parts of a sequence. TRAINING is the forward pass that saves what the
-// gradients need. BACKWARD takes the state's gradient through the chunks from the last to the first.
+// gradients need. BACKWARD takes the state's gradient from the last chunk to the first.
 enum Pass { INFERENCE, SEGMENTS, TRAINING, BACKWARD };
 
 // A scanner is a warpgroup with 64 of the state's 128 rows. A block has both scanners of a head,

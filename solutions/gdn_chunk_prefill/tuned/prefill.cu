@@ -32,11 +32,13 @@ __global__ void __launch_bounds__(DIM) join_segments(const __grid_constant__ Arg
     }
 }
 
-// Segments take two passes, so there must be three at least, and each must be worth a launch.
-constexpr int FEWEST_SEGMENTS = 3, MOST_SEGMENTS = 8, SHORTEST_SEGMENT = 768;
+// Segments take two passes and three launches, so they must be several, and of a long sequence.
+constexpr int FEWEST_SEGMENTS = 3, MOST_SEGMENTS = 8;
+constexpr int SHORTEST_SEGMENT = 768, SHORTEST_SEQUENCE = 4096;
 
 // As many as let all summaries run at once.
 int count_segments(int tokens, int sequences, int heads, int processors) {
+    if (tokens / sequences < SHORTEST_SEQUENCE) return 1;
     int segments = std::min(MOST_SEGMENTS, tokens / sequences / SHORTEST_SEGMENT);
     while (segments > 1 && 2 * heads * sequences * summaries(segments) > processors) --segments;
     return segments;

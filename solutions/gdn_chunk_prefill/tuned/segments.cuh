@@ -1,7 +1,7 @@
 // With few heads and long sequences, segments of a sequence run side by side.
 //
-// A segment is linear in its first state: S_end = S_start M + B. One launch summarises the segments.
-// B is the state after starting from zero, and the transition M that after starting from the
+// A segment is linear in its first state: S_end = S_start M + B. One launch summarises them all. B
+// is the state after starting from zero, and the transition M that after starting from the
 // identity with v = 0. `join_segments` then gives each S_start, and a second launch the outputs.
 #pragma once
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from statistics import median
 
 from kbench.devices.base import Clock
-from kbench.judge.clocks import kept, stopping
+from kbench.judge.clocks import host, kept, stopping
 from kbench.judge.clocks.agreement import (
     Agreement,
     Baseline,
@@ -46,7 +46,16 @@ class Measurement:
 
     def agreement(self, clock: Clock, more_us: float = 0) -> Agreement:
         empty = self.overhead(clock)
-        return reconcile(*pairs(empty, self.reference, self.solution), empty, clock.slack, more_us)
+        stopwatch, judge = pairs(empty, self.reference, self.solution)
+        if host.is_bound(self.reference.host) and not host.is_bound(self.solution.host):
+            # The gap between its clocks is then the host's scatter, so the usual one stands in.
+            judge = replace(judge, reference=[us + clock.slack.us for us in stopwatch.reference])
+        return reconcile(stopwatch, judge, empty, clock.slack, more_us)
+
+    @property
+    def seems_host_bound(self) -> bool:
+        excess = host.excess(host.in_a_loop(self.reference), host.in_a_loop(self.solution))
+        return excess > min(self.solution.stopwatch, default=excess)
 
     def take_kept_times(self, clock: Clock, *, shapes: int, ahead: bool) -> None:
         """In place of the reference's, if they stand."""
@@ -102,6 +111,8 @@ def measure(checks: Checks, shape: Shape, shapes_left: int, rounds: int = 0) -> 
         record(m.solution, trial.actual, low_memory=problem.setting.low_memory)
         del trial
         m.calls += 1
+        if m.seems_host_bound:  # Its loops may have met a bad moment of the host.
+            checks.solution.loops_left = 1
         if m.calls == kept.ROUNDS:
             m.take_kept_times(clock, shapes=shapes, ahead=bool(rounds))
             problem.baselines[shape.name] = m.baseline

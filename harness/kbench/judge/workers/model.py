@@ -38,6 +38,7 @@ class RemoteModel:
         self.keeps_state = False
         self.calls = 0  # Since it was constructed.
         self.last_us = math.inf
+        self.loops_left = _LOOPS
         self.observer: Callable[[Call], object] = id  # It is shown every answer.
         self.unmatched: list[str] = []  # A claim of the weights that it has no place for.
         self._weights: Weights | None = None
@@ -46,7 +47,7 @@ class RemoteModel:
         self._repeatable: str | None = None  # The last call's template, while its inputs lie there.
         self._last_views: list[torch.Tensor] = []
         self._sizes: list[int] | None = None  # Of the last call's inputs.
-        self._flagged, self._loops = False, 0
+        self._flagged = False
         worker.handlers[m.Window] = self._open_window
 
     def construct(self, weights: Weights) -> None:
@@ -95,8 +96,8 @@ class RemoteModel:
         extras: dict[str, object] = {"guarded": guarded, "watch": watch, "count_flops": count_flops}
         if brisk:
             extras["lead"] = arm.lead and (0, 0)
-        elif arm.warm_up and not by_judge and self._loops < _LOOPS and self.last_us < _LOOPED_US:
-            extras["repeats"], self._loops = _REPEATS, self._loops + 1
+        elif arm.warm_up and not by_judge and self.loops_left and self.last_us < _LOOPED_US:
+            extras["repeats"], self.loops_left = _REPEATS, self.loops_left - 1
         arm = arm.model_copy(update=extras)
         call = self._call(inputs, like, arm, by_judge)
         call.place = self._arena.place
@@ -186,7 +187,7 @@ class RemoteModel:
         sizes = [x.nbytes for x in inputs.all_tensors]
         forget, self._sizes = sizes != self._sizes or self._windows.crowded, sizes
         if forget or not timed:
-            self._loops = 0
+            self.loops_left = _LOOPS
         if forget or new_shape:
             self._last_views = []
         if forget:
