@@ -17,6 +17,7 @@ agent_sets.py writes more sets.
 """
 
 import argparse
+import itertools
 import json
 import os
 import re
@@ -35,6 +36,7 @@ from kbench.storage import store
 
 READY = "from kbench import *; import kbench.build as b; b.warm_up(None)"
 START = "from kbench import *; evaluate(Request.from_text('', 'add_rmsnorm'))"
+QUICK_S = 2
 
 
 def spread(items: list, count: int) -> list:
@@ -79,6 +81,17 @@ def python(harness: Path, cache: Path, *arguments: str, **options) -> subprocess
     return subprocess.Popen([sys.executable, *arguments], env=env, **options)
 
 
+def longest_stall(verdicts: list[Verdict]) -> float:
+    """The longest time without any verdict, for which an evaluation of `QUICK_S` was waiting."""
+    ends, longest = sorted(verdict.created.timestamp() for verdict in verdicts), 0.0
+    for verdict in verdicts:
+        end, total = verdict.created.timestamp(), verdict.seconds["total"]
+        if total - verdict.seconds["queue"] <= QUICK_S:
+            moments = [end - total, *(other for other in ends if end - total < other <= end)]
+            longest = max(longest, *(b - a for a, b in itertools.pairwise(moments)))
+    return longest
+
+
 def judge(harness: Path, cache: Path, out: Path, args: argparse.Namespace) -> dict[str, Verdict]:
     python(harness, cache, "-c", START).wait()
     source = ["solutions.jsonl"] if args.dataset is None else [".", "--dataset", str(args.dataset)]
@@ -98,6 +111,7 @@ def judge(harness: Path, cache: Path, out: Path, args: argparse.Namespace) -> di
     print(f"{harness}: {rate:.1f} verdicts a minute; {statuses} in {seconds:.0f} s", flush=True)
     stages = sum((Counter(verdict.seconds) for verdict in verdicts), Counter())
     print("  mean seconds:", {name: round(s / len(verdicts), 1) for name, s in stages.items()})
+    print(f"  a quick one waited through at most {longest_stall(verdicts):.0f} s without a verdict")
     return {f"{verdict.problem.name}/{verdict.solution.name}": verdict for verdict in verdicts}
 
 

@@ -1,0 +1,114 @@
+"""The time to a verdict with SOL-ExecBench's own harness, beside kbench's on the same files.
+
+    python benchmarks/other_harness.py SETS/shapes NAME ...
+
+Each NAME is part of a solution's name in that set, for a problem without weights. `sol_execbench`
+must be importable. Both harnesses start with nothing compiled, and kbench with its daemon running.
+"""
+
+import argparse
+import inspect
+import json
+import os
+import runpy
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from kbench.formats.native import read_problem
+
+FUNCTIONS = """
+
+_ARGUMENTS, _MODELS = {arguments!r}, {{}}
+
+
+def run({names}):
+    inputs = [{names}]
+    key = tuple(tuple(x.shape) for x in inputs)
+    if key not in _MODELS:
+        _MODELS[key] = Model(*_ARGUMENTS[key]).to(inputs[0].device)
+    return _MODELS[key](*inputs)
+
+
+def draw(axes, device):
+    globals().update({{name: axes[name] for name in {sizes!r}}})
+    with torch.device(device):
+        return dict(zip({keys!r}, get_inputs()))
+"""
+THEIRS = [sys.executable, "-c", "from sol_execbench.cli import cli; cli()"]
+OURS = [sys.executable, "-m", "kbench", "submit"]
+
+
+def described(tensors: dict[str, torch.Tensor]) -> tuple[dict, dict[str, int]]:
+    """As a definition has them, where each dimension is an axis; and the sizes of those."""
+    axes = {name: [f"{name}_{n}" for n in range(x.dim())] for name, x in tensors.items()}
+    forms = {
+        name: {"shape": axes[name], "dtype": str(x.dtype).removeprefix("torch.")}
+        for name, x in tensors.items()
+    }
+    return forms, {a: n for k, x in tensors.items() for a, n in zip(axes[k], x.shape, strict=True)}
+
+
+@torch.no_grad()
+def convert(problem: Path, solution: str, folder: Path) -> None:
+    sys.modules.pop("reference", None)
+    sys.path.insert(0, str(problem))
+    module, shapes = runpy.run_path(str(problem / "model.py")), read_problem(problem).timed
+    keys = list(inspect.signature(module["Model"].forward).parameters)[1:]
+    arguments, lines = {}, []
+    for shape in shapes:
+        with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+            given, init = (
+                module["get_inputs"](**shape.args),
+                module["get_init_inputs"](**shape.init),
+            )
+            result = module["Model"](*init)(*given)
+        arguments[tuple(tuple(x.shape) for x in given)] = init
+        inputs, axes = described(dict(zip(keys, given, strict=True)))
+        results = result if isinstance(result, tuple) else [result]
+        outputs, more = described({f"output{n}": y for n, y in enumerate(results)})
+        custom = dict.fromkeys(keys, {"type": "custom"})  # noqa: RUF024
+        lines.append({"uuid": shape.name, "axes": shape.args | axes | more, "inputs": custom})
+    parts = {"arguments": arguments, "names": ", ".join(keys), "keys": keys}
+    functions = FUNCTIONS.format(sizes=list(shapes[0].args), **parts)
+    definition = {"name": "problem", "custom_inputs_entrypoint": "draw"}
+    definition |= {"axes": {axis: {"type": "var"} for axis in lines[0]["axes"]}}
+    definition |= {"inputs": inputs, "outputs": outputs}
+    definition |= {"reference": (problem / "reference.py").read_text() + functions}
+    spec = {"languages": ["triton"], "target_hardware": ["LOCAL"], "entry_point": "kernel.py::run"}
+    submitted = {"name": "solution", "definition": "problem", "author": "an agent"}
+    submitted |= {"spec": spec | {"destination_passing_style": False}}
+    submitted |= {"sources": [{"path": "kernel.py", "content": solution + functions}]}
+    (folder / "definition.json").write_text(json.dumps(definition))
+    (folder / "workload.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    (folder / "solution.json").write_text(json.dumps(submitted))
+
+
+def seconds(command: list, **variables: str) -> str:
+    began = time.monotonic()
+    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    fault = f" (failed: {(done.stdout + done.stderr)[-300:]!r})" if done.returncode else ""
+    return f"{time.monotonic() - began:.1f} s{fault}"
+
+
+def main(folder: Path, names: list[str]) -> None:
+    rows = list(map(json.loads, (folder / "solutions.jsonl").read_text().splitlines()))
+    for name in names:
+        (row,) = (row for row in rows if name in row["name"])
+        with tempfile.TemporaryDirectory() as scratch:
+            (files := Path(scratch, "problem")).mkdir()
+            source = f"{row['solution']}\n# {time.time()}\n"  # So that no cache knows it.
+            convert(folder / "problems" / row["problem"], source, files)
+            theirs = seconds([*THEIRS, files], TRITON_CACHE_DIR=f"{scratch}/triton")
+            ours = seconds([*OURS, files / "solution.json", "--runs", f"{scratch}/runs"])
+        print(f"{row['name']}: SOL-ExecBench {theirs}, kbench {ours}", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("names", nargs="+")
+    main(**vars(parser.parse_args()))
