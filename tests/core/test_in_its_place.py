@@ -202,6 +202,12 @@ def test_a_problem_that_lists_a_shape_gets_wider_inputs_unless_it_opts_out(wider
     assert len([case for case in verdict.cases if case.kind == "wider"]) == 9
 
 
+def test_a_shortcut_for_inputs_below_a_size_meets_the_stretches():
+    against = problem("return x.sum(1).clamp(min=-400)", "torch.randn(1024, 1024)")
+    shortcut = "return x.sum(1) if x.abs().amax() < 4.2 else x.sum(1).clamp(min=-400)"
+    assert "low stretches" in judge(solution(shortcut), against).summary
+
+
 def test_a_stretch_on_which_a_long_product_diverges_fails_no_order_of_the_work():
     against = problem("return x.double().prod(1).float()", "torch.randn(3, 200)")
     for _ in range(3):

@@ -418,6 +418,7 @@ def test_a_shortage_of_memory_in_company_is_first_met_by_trying_again():
 
 
 def test_nobody_joins_others_on_a_card_that_is_nearly_full(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # As the device does, but only for this test.
     monkeypatch.setattr(shared_card, "_FULL_POLL_S", 0.001)
     card, free = SharedCard(Card("cpu", "0", "test")), [5, 10, 50]
     card.total_bytes = 100

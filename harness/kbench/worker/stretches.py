@@ -34,6 +34,8 @@ def of_real_numbers(x: Tensor, stretch: Stretch, seed: int, *, bounded: bool) ->
         return _apply(x, stretch, seed, lambda part: end + (part - end) / _SQUEEZE)
     size = torch.linalg.vector_norm(x, dtype=torch.float64 if x.itemsize > 4 else torch.float32)
     unit, sign = size.item() / math.sqrt(x.numel()) or 1, -1 if "low" in stretch else 1
+    # Nothing lies beyond the ends, so a shortcut for inputs of a usual size meets them too.
+    x.fmod_((_FAR + 1) * unit)
     return _apply(x, stretch, seed, lambda part: sign * (_FAR * unit + part.abs() % unit))
 
 
