@@ -5,6 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from judging import DEVICES, codes, judge, problem, solution, words
+from kbench.numerics import compare, limits
 from kbench.protocol.layout import copies_at_home, homes_of, pack
 from kbench.schema.problem import Spec
 from kbench.worker import wider
@@ -206,6 +207,21 @@ def test_a_shortcut_for_inputs_below_a_size_meets_the_stretches():
     against = problem("return x.sum(1).clamp(min=-400)", "torch.randn(1024, 1024)")
     shortcut = "return x.sum(1) if x.abs().amax() < 4.2 else x.sum(1).clamp(min=-400)"
     assert "low stretches" in judge(solution(shortcut), against).summary
+
+
+def test_a_lost_carry_behind_ordinary_gates_shows_in_nearly_every_draw():
+    def scan(x, y):
+        decay = y.sigmoid().log().double().cumsum(0)
+        return ((x * (-decay).exp()).cumsum(0) * decay.exp()).float()
+
+    windows, missed = [(0, 64), (0, 128), (64, 192), (128, 256)], 0
+    for seed in range(1000):
+        with wider.Draws(seed, {}, "high stretches"):
+            x, y = torch.randn(256, 64), torch.randn(256, 64)
+        expected, lost = scan(x, y), torch.cat([scan(x[a:b], y[a:b])[-64:] for a, b in windows])
+        limit = limits.base_tolerance(expected, (), rescaled=True)
+        missed += compare.measure(lost, expected, limit).within(limit)
+    assert missed <= 2
 
 
 def test_a_stretch_on_which_a_long_product_diverges_fails_no_order_of_the_work():

@@ -361,6 +361,14 @@ def test_a_slow_reference_is_timed_once_and_every_answer_is_still_checked(compan
     assert (verdict.status, verdict.stage) == ("incorrect", "time")
 
 
+def test_a_kept_time_that_follows_the_values_is_of_several_draws(company):
+    forward = "time.sleep(0.03 + 0.03 * float(x[0, 0].erf().abs()))\nreturn x.relu()"
+    timed = {"against": problem(forward, prelude="import time"), "mode": "full", "card": 0}
+    *_, last = (judge(**timed).timings[0] for _ in range(2))
+    claimed = last.reference if last.clock == "stopwatch" else last.other_reference
+    assert len({round(us, -3) for us in claimed.samples_us}) > 2
+
+
 @pytest.mark.parametrize(
     ("now", "hosts", "shapes", "ahead", "standing"),
     [

@@ -18,6 +18,7 @@ from kbench.protocol.messages import Stretch
 _FAR = 3  # Standard deviations. Behind a sigmoid, a tenth of a state then outlives 64 steps.
 _SQUEEZE = 64  # A uniform draw never reaches an end itself, where a logarithm would not be finite.
 _LEAST = 4  # Elements or slices. With fewer, a stretch would leave nothing else to check.
+_LINES = 8  # At most, and one in as many. In a single line a fault is often too small by chance.
 
 Move = Callable[[Tensor], Tensor | int]
 Place = tuple[int | slice, ...]
@@ -59,8 +60,8 @@ def _apply(x: Tensor, stretch: Stretch, seed: int, move: Move) -> bool:
 
 
 def _places(shape: Sequence[int], chance: random.Random, *, whole: bool) -> Iterator[Place]:
-    """Along each axis, the first half of a line. With `whole`, an entire line too; and a quarter
-    of the longest axis but the last, such as the tokens, and one member of the batch."""
+    """Along each axis, the first half of a line. With `whole`, a few entire lines too; and a
+    quarter of the longest axis but the last, such as the tokens, and one member of the batch."""
     count = math.prod(shape)
 
     def line(axis: int, part: slice) -> Place:
@@ -72,7 +73,8 @@ def _places(shape: Sequence[int], chance: random.Random, *, whole: bool) -> Iter
         if size > 1:
             yield line(axis, slice(size // 2))
         if whole and 1 < size < count:
-            yield line(axis, slice(None))
+            lines = min(max(count // size // _LINES, 1), _LINES)
+            yield from (line(axis, slice(None)) for _ in range(lines))
     if whole and (longest := max(shape[:-1], default=0)) >= _LEAST:
         start = chance.randrange(longest - longest // _LEAST + 1)
         yield (*[slice(None)] * shape.index(longest), slice(start, start + longest // _LEAST))

@@ -28,8 +28,5 @@ def standing(
     # A busy host would raise the speedup, unless it slows the solution too.
     if not ahead and host.is_bound(solution.host):
         return "unused"
-    return (
-        "too slow"
-        if min(kept.stopwatch) > (1 + max(clock.drift, 2 * host.PACE)) * now
-        else "stands"
-    )
+    longest = (1 + max(clock.drift, 2 * host.PACE)) * now
+    return "stands" if min(kept.stopwatch) <= longest else "too slow"

@@ -64,7 +64,7 @@ def _prepare(problem: PreparedProblem, ahead: Collection[str], *, idle: bool) ->
         least = _KEPT_CALLS if shape.name in ahead else 2
         if not known or (idle and known.disturbed):
             inputs, first = _first_call(problem, shape)
-            undisturbed = _time(problem, inputs, first, least=least)
+            undisturbed = _time(problem, inputs, first, least=least, shape=shape)
             if known and host.is_bound(undisturbed.host):  # A busy host only adds.
                 undisturbed = min(undisturbed, known.undisturbed, key=lambda s: median(s.stopwatch))
             tensors = [*first.outputs.values(), *first.gradients.values()]
@@ -107,7 +107,7 @@ def is_prepared(problem: PreparedProblem) -> bool:
 
 
 def time_reference(problem: PreparedProblem, shape: Shape, least: int = 2) -> Samples:
-    return _time(problem, *_first_call(problem, shape), least=least)
+    return _time(problem, *_first_call(problem, shape), least=least, shape=shape)
 
 
 def time_others(
@@ -152,14 +152,19 @@ def _first_call(problem: PreparedProblem, shape: Shape) -> tuple[Inputs, Call]:
 def _time(
     problem: PreparedProblem,
     inputs: Inputs,
-    like: Call,
+    like: Call | None,
     *,
     least: int,
+    shape: Shape | None = None,
     null: bool = False,
     varied: bool = False,
 ) -> Samples:
-    samples, start = Samples(), time.monotonic()
+    """With `shape`, times that will be kept are of new draws: they may follow the values."""
+    samples, start, is_kept = Samples(), time.monotonic(), False
     for number in range(-1, max(_CALLS, least)):
+        if shape and is_kept:
+            inputs = problem.for_timing(problem.draw(shape, problem.seed, f"kept {number}"), shape)
+            like = None
         with problem.reference.held() as model:
             if 0 < problem.sequence_length <= model.calls and not null:
                 if varied and samples.stopwatch:
@@ -169,7 +174,8 @@ def _time(
         if number >= 0:
             record(samples, call, low_memory=problem.setting.low_memory)
         del call
-        is_kept = problem.card.clock.own_rounds and host.is_bound(samples.host)
+        may_be_kept = problem.card.clock.own_rounds or least >= _KEPT_CALLS
+        is_kept = may_be_kept and number >= 0 and host.is_bound(samples.host)
         budget_s = _KEPT_S if is_kept and number + 1 < _KEPT_CALLS else _BUDGET_S
         if number + 1 >= least and time.monotonic() - start > budget_s:
             break

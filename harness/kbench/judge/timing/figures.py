@@ -28,9 +28,7 @@ class Figures:
     timing: Timing
     remarks: list[Feedback]
     unconfirmed: str | None  # Why they cannot be ranked.
-    host_error: (
-        float  # The share by which they follow the host's pace, as those of other shapes do.
-    )
+    host_error: float  # The share by which they follow the host's pace.
 
 
 def conclude(
