@@ -15,6 +15,8 @@ ada     All of ADA's. It needs --dataset.
 import argparse
 import json
 import re
+import runpy
+import sys
 from collections import defaultdict
 from pathlib import Path
 
@@ -75,6 +77,18 @@ class Set:
                 print(json.dumps({"name": label, "problem": name, "solution": source}), file=rows)
         tuned = sum("triton.autotune" in source for source in solutions.values())
         print(f"{self.folder.name}/{name}: {len(solutions)} solutions, {tuned} autotuned")
+
+
+def read_rows(folder: Path) -> list[dict[str, str]]:
+    """The solutions of a set."""
+    return list(map(json.loads, (folder / "solutions.jsonl").read_text().splitlines()))
+
+
+def run_model(problem: Path) -> dict:
+    """The names in a problem's model.py. All call their reference's module the same."""
+    sys.modules.pop("reference", None)
+    sys.path.insert(0, str(problem))
+    return runpy.run_path(str(problem / "model.py"))
 
 
 def by_problem(files: list[Path]) -> dict[str, dict[str, str]]:

@@ -10,12 +10,12 @@ timed by two events. It also counts the warnings, and the times below a roofline
 import argparse
 import itertools
 import runpy
-import sys
 from collections import Counter, defaultdict
 from pathlib import Path
 from statistics import median
 
 import torch
+from agent_sets import run_model
 from kbench import Verdict, build
 from kbench.formats.native import read_problem
 from kbench.frontends.leaderboard import ranking
@@ -33,9 +33,7 @@ def library(claim: dict) -> str:
 
 
 def side_by_side(problem: Path, runs: list[Path]) -> list[float]:
-    sys.modules.pop("reference", None)
-    sys.path.insert(0, str(problem))
-    names = runpy.run_path(str(problem / "model.py"))
+    names = run_model(problem)
     sizes = read_problem(problem).timed[0].args
     draws = [[x.cuda() for x in names["get_inputs"](**sizes)] for _ in range(DRAWS)]
     models = []

@@ -10,7 +10,6 @@ import argparse
 import inspect
 import json
 import os
-import runpy
 import subprocess
 import sys
 import tempfile
@@ -18,6 +17,7 @@ import time
 from pathlib import Path
 
 import torch
+from agent_sets import read_rows, run_model
 from kbench.formats.native import read_problem
 
 FUNCTIONS = """
@@ -54,9 +54,7 @@ def described(tensors: dict[str, torch.Tensor]) -> tuple[dict, dict[str, int]]:
 
 @torch.no_grad()
 def convert(problem: Path, solution: str, folder: Path) -> None:
-    sys.modules.pop("reference", None)
-    sys.path.insert(0, str(problem))
-    module, shapes = runpy.run_path(str(problem / "model.py")), read_problem(problem).timed
+    module, shapes = run_model(problem), read_problem(problem).timed
     keys = list(inspect.signature(module["Model"].forward).parameters)[1:]
     arguments, lines = {}, []
     for shape in shapes:
@@ -95,7 +93,7 @@ def seconds(command: list, **variables: str) -> str:
 
 
 def main(folder: Path, names: list[str]) -> None:
-    rows = list(map(json.loads, (folder / "solutions.jsonl").read_text().splitlines()))
+    rows = read_rows(folder)
     for name in names:
         (row,) = (row for row in rows if name in row["name"])
         with tempfile.TemporaryDirectory() as scratch:

@@ -7,12 +7,12 @@ three in one batch, and another alone.
 """
 
 import argparse
-import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import fmean
 
+from agent_sets import read_rows
 from kbench import Request, Verdict, evaluate
 from kbench.frontends.executor import JOBS_PER_GPU
 
@@ -20,12 +20,11 @@ AGREEMENT = 0.03  # From the mean.
 
 
 def requests(folder: Path, **options: str) -> list[Request]:
-    rows = map(json.loads, (folder / "solutions.jsonl").read_text().splitlines())
     return [
         Request.from_text(
             row["solution"], folder / "problems" / row["problem"], name=row["name"], **options
         )
-        for row in rows
+        for row in read_rows(folder)
     ]
 
 

@@ -37,5 +37,5 @@ def prepare_early(job: Job, problem: PreparedProblem, room: Room) -> None:
     job.stages.enter("reference")
     audit.prepare(problem)
     if job.options.mode == "full" and (room > Room.SHARED or not baseline.is_prepared(problem)):
-        with problem.card.memory.hold(problem.footprint), baseline.card_alone(problem, {}):
+        with problem.card.memory.hold(problem.footprint), baseline.card_alone(problem, ()):
             pass

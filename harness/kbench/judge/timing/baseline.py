@@ -161,6 +161,7 @@ def _time(
 ) -> Samples:
     """With `shape`, times that will be kept are of new draws: they may follow the values."""
     samples, start, is_kept = Samples(), time.monotonic(), False
+    may_be_kept = problem.card.clock.own_rounds or least >= _KEPT_CALLS
     for number in range(-1, max(_CALLS, least)):
         if shape and is_kept:
             inputs = problem.for_timing(problem.draw(shape, problem.seed, f"kept {number}"), shape)
@@ -174,7 +175,6 @@ def _time(
         if number >= 0:
             record(samples, call, low_memory=problem.setting.low_memory)
         del call
-        may_be_kept = problem.card.clock.own_rounds or least >= _KEPT_CALLS
         is_kept = may_be_kept and number >= 0 and host.is_bound(samples.host)
         budget_s = _KEPT_S if is_kept and number + 1 < _KEPT_CALLS else _BUDGET_S
         if number + 1 >= least and time.monotonic() - start > budget_s:
