@@ -21,10 +21,11 @@ from kbench.judge.clocks import agreement, host, stopping
 from kbench.judge.clocks.agreement import NullCallOverhead, Pair, Samples
 from kbench.judge.profiling import ownership
 from kbench.judge.timing import figures, measure
+from kbench.judge.workers.calls import Call
 from kbench.judge.workers.snapshots import Early
 from kbench.protocol.messages import Launch, Profiled
 from kbench.schema import stats
-from kbench.schema.problem import Spec
+from kbench.schema.problem import Shape, Spec
 from kbench.worker.origin import Origins
 
 times = st.lists(st.floats(0.1, 1e7), min_size=1, max_size=60)
@@ -362,6 +363,48 @@ def test_the_scatter_of_a_host_bound_reference_decides_no_clock(scatter, gap, st
         None, known, samples(900, 900 * scatter, None), samples(30, 30 + gap, 40)
     )
     assert m.agreement(CardClock).stopwatch_stands == stands
+
+
+def timed_on_a_mock_card(claim_us, busy_s, reference_us=200.0):
+    """A kernel of 50 µs at one of 16 shapes. Each round takes 10 ms, and another context has a
+    time slice in each for the first `busy_s`."""
+    checks, shape = mock.Mock(signed={}, seed=""), Shape(name="default")
+    problem, empty = checks.problem, EMPTY.call_us - EMPTY.stopwatch
+    clock = problem.card.clock = mock.Mock(**vars(CARD_CLOCK), slack=SLACK)
+    now = problem.card.turns.clock = lambda: checks.attempt.call_count / 100
+    clock.device_is_idle = lambda: now() > busy_s
+
+    def call(claim, real, by_judge):
+        if by_judge:
+            return Call(reading=Reading(real + empty + 2000 * (now() <= busy_s), 400))
+        return Call(stopwatch_us=[claim], host_us=[20])
+
+    checks.attempt.side_effect = lambda _, by_judge, **__: SimpleNamespace(
+        expected=call(reference_us, reference_us, by_judge), actual=call(claim_us, 50, by_judge)
+    )
+    known = Samples([200] * 4, [Reading(200 + empty, 400)] * 4, host=[20] * 4)
+    problem.baselines = {shape.name: agreement.Baseline(EMPTY, known, 0, 0, disturbed=False)}
+    problem.problem.timed, problem.card.unanswered = [shape] * 16, {checks}
+    problem.sequence_length, problem.setting.low_memory = 0, False
+    checks.stock, checks.solution.worker.budget_s = {shape.name: (Call(), Call())}, 100
+    measured = measure.measure(checks, shape, 1)
+    return measured, measured.agreement(clock).stopwatch_stands, now()
+
+
+@pytest.mark.parametrize("busy_s", [0, 0.2, 1, 2.9])
+def test_a_neighbours_time_slices_overrule_no_honest_stopwatch_and_shield_no_forged_one(busy_s):
+    assert timed_on_a_mock_card(50, busy_s)[1]
+    assert not timed_on_a_mock_card(25, busy_s)[1]
+
+
+def test_a_solution_that_keeps_the_card_busy_is_overruled_in_bounded_time():
+    _, stands, seconds = timed_on_a_mock_card(25, busy_s=99)
+    assert not stands and seconds < 5
+
+
+def test_the_drift_from_a_kept_time_is_known_to_the_interval():
+    measured, *_ = timed_on_a_mock_card(50, 0, reference_us=202)
+    assert measured.kept and measured.drift == pytest.approx(0.01)
 
 
 @given(times, times, st.floats(0, 1))

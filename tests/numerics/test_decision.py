@@ -146,7 +146,7 @@ NEIGHBOURS = pytest.mark.parametrize(
             f"{SCORES}.logsumexp(-1)",
             "((x.float() * 0.1237).bfloat16().float() @ y.float().mT / 0.9896).logsumexp(-1)",
             f"{SCORES}[..., 1:].logsumexp(-1)",
-            "torch.randn(8, 16, 64).bfloat16(), torch.randn(8, 256, 64).bfloat16()",
+            "torch.randn(8, 16, 64).bfloat16(), torch.randn(8, 16, 64).bfloat16()",
             id="a float32 result of 16-bit inputs",
         ),
         pytest.param(

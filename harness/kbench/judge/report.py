@@ -95,9 +95,9 @@ def verdict(job: Job, found: Results) -> Verdict:
 
 
 def _overall_speedup(figures: list[Figures]) -> tuple[float, float, float]:
-    """The host's pace is the same for all shapes, so its error does not average out."""
+    """The machine's pace is the same for all shapes, so its error does not average out."""
     combined = stats.overall_speedup([of_shape.timing for of_shape in figures])
-    shared = fmean(of_shape.host_error for of_shape in figures)
+    shared = fmean(of_shape.shared_error for of_shape in figures)
     return stats.widened(combined, shared) if len(figures) > 1 else combined
 
 

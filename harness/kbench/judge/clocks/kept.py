@@ -1,6 +1,6 @@
 """Whether the reference's time that a prepared problem keeps can stand for the rest of a timing.
 
-The first rounds beside the solution decide. After them the reference only answers.
+The rounds beside the solution decide. Once it stands, the reference only answers.
 """
 
 from statistics import median

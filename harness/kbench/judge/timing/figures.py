@@ -28,7 +28,7 @@ class Figures:
     timing: Timing
     remarks: list[Feedback]
     unconfirmed: str | None  # Why they cannot be ranked.
-    host_error: float  # The share by which they follow the host's pace.
+    shared_error: float  # By which they follow the pace of the host, or of the card.
 
 
 def conclude(
@@ -67,9 +67,9 @@ def conclude(
     if (excess := host.excess(*hosts)) > median(pair.solution):
         remarks.append(_host_bound(label, median(pair.solution), excess))
         pair, follows_host = host.charged(pair, excess), True
-    host_error = host.PACE if follows_host else 0.0
+    shared_error = host.PACE if follows_host else m.drift
     speedup, low, high = stats.widened(
-        stats.speedup(pair.reference, pair.solution, clock.offset_us), host_error
+        stats.speedup(pair.reference, pair.solution, clock.offset_us), shared_error
     )
     peaks = [max(filter(None, claim.peak_bytes), default=None) for claim in claims]
     timing = Timing(
@@ -96,7 +96,7 @@ def conclude(
         reference_halves=_halves(m.reference, claims[0]),
         solution_halves=_halves(m.solution, claims[1]),
     )
-    return Figures(timing, remarks + failures, unconfirmed, host_error)
+    return Figures(timing, remarks + failures, unconfirmed, shared_error)
 
 
 def late_company(

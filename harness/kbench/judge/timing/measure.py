@@ -27,6 +27,9 @@ _FEWEST_CALLS = 4
 _UNSTEADY = 1.1  # A median that is this many times the quickest call.
 _SLOW_S = 30  # For one shape, whatever the number.
 _SETTLING_S = 3  # Others' contexts that were starting or ending as the timing began take so long.
+# While another context is at work, the judge's clock reads its time slices too. So many times as
+# long is left out of the patience, which lets the clean rounds become enough to speak for all.
+_BUSY_WEIGHT = 1.5
 _JUDGE_EVERY = 7  # After the least number of calls, of which the judge's clock times half.
 
 
@@ -38,7 +41,8 @@ class Measurement:
     solution: Samples = field(default_factory=Samples)
     calls: int = 0
     cut_short: bool = False
-    kept: bool = False  # The reference's times are those of the prepared problem.
+    kept: bool = False  # The reference's times are those of the prepared problem,
+    drift: float = 0.0  # from which its time on the card now differs by this share.
 
     def overhead(self, clock: Clock) -> NullCallOverhead:
         empty = self.baseline.overhead
@@ -60,11 +64,13 @@ class Measurement:
     def take_kept_times(self, clock: Clock, *, shapes: int, ahead: bool) -> None:
         """In place of the reference's, if they stand."""
         known, live = self.baseline.undisturbed, self.reference
-        if self.baseline.disturbed:
+        if self.kept or self.baseline.disturbed:
             return
         found = kept.standing(known, live, self.solution, clock, shapes=shapes, ahead=ahead)
         if found == "stands":
             self.kept, self.reference = True, replace(known, loop=live.loop or known.loop)
+            if not host.is_bound(known.host):
+                self.drift = abs(min(live.stopwatch) / median(known.stopwatch) - 1)
         elif found == "too slow":
             self.baseline = replace(self.baseline, disturbed=True)
 
@@ -93,7 +99,7 @@ def measure(checks: Checks, shape: Shape, shapes_left: int, rounds: int = 0) -> 
         checks.attempt(check, timed=True, by_judge=True, live=not rounds)
     checks.start_anew()
     now = problem.card.turns.clock
-    start, budget, agree = now(), worker.budget_s, True
+    start, budget, agree, busy_s = now(), worker.budget_s, True, 0.0
     while True:
         sparse = (
             agree and m.calls >= LEAST_CALLS and clock.own_rounds and not problem.sequence_length
@@ -113,7 +119,7 @@ def measure(checks: Checks, shape: Shape, shapes_left: int, rounds: int = 0) -> 
         m.calls += 1
         if m.seems_host_bound:  # Its loops may have met a bad moment of the host.
             checks.solution.loops_left = 1
-        if m.calls == kept.ROUNDS:
+        if m.calls % kept.ROUNDS == 0:
             m.take_kept_times(clock, shapes=shapes, ahead=bool(rounds))
             problem.baselines[shape.name] = m.baseline
         spent, used = now() - start, budget - worker.budget_s
@@ -123,7 +129,10 @@ def measure(checks: Checks, shape: Shape, shapes_left: int, rounds: int = 0) -> 
             reason = reason or ("out of patience" if m.kept and 0 < rounds <= m.calls else None)
             if reason or not agree:
                 agree = m.agreement(clock).stopwatch_stands
-            if too_slow or (reason and (agree or _may_overrule(problem, m.calls, spent))):
+            if not agree and clock.own_rounds and spent < _SETTLING_S:
+                busy_s = busy_s if clock.device_is_idle() else spent
+            calm_s = spent - _BUSY_WEIGHT * busy_s
+            if too_slow or (reason and (agree or _may_overrule(problem, m.calls, calm_s))):
                 m.cut_short = m.calls < LEAST_CALLS and (too_slow or reason == "clearly slower")
                 return m
 
