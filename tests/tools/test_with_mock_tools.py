@@ -2,13 +2,17 @@
 
 import os
 import sys
+from unittest import mock
 
 import pytest
 from judging import codes, judge, solution, words
 from kbench import sandbox
 from kbench.client import launcher
 from kbench.frontends.server import reply
+from kbench.judge import blame
 from kbench.judge.diagnostics.bottleneck import METRICS
+from kbench.judge.job import Results, Room
+from kbench.judge.sharing.card import Visit
 from kbench.storage import store
 
 pytestmark = pytest.mark.skipif(
@@ -78,6 +82,19 @@ def test_a_finding_fails_a_right_solution_and_a_harmless_read_does_not():
         "racecheck": "not_run",
         "synccheck": "not_run",
     }
+
+
+def test_a_tool_that_lacks_memory_says_so_and_starts_again_only_after_company():
+    verdict = run("if under('memcheck'): raise MemoryError\nreturn x.relu()", sanitize=True)
+    assert "Not run: memcheck, because too little memory was free." in words(verdict)
+    job = mock.Mock(met_shortage=True, **{"card.turns.seat.evicted": False})
+    for company, tools, room in [
+        (True, verdict.tools, Room.ALONE),
+        (False, verdict.tools, None),
+        (True, [run for run in verdict.tools if run.tool != "memcheck"], None),
+    ]:
+        found = Results(Room.SHARED, visit=Visit(had_company=company), tools=tools)
+        assert blame.more_room_for_tools(job, found) is room
 
 
 @pytest.mark.parametrize("compiling_s", [0, 1.1])

@@ -27,6 +27,7 @@ from kbench.schema.feedback import Failed, error
 from kbench.schema.solution import MAIN_FILE
 from kbench.schema.verdict import Feedback
 
+TOOL_LACKS_MEMORY = "too little memory was free"
 _HOARD = 0.25  # A share of the card's memory.
 _BACK_ENDS = (
     "triton", "tilelang", "cutlass", "cupy", "numba", "cuda", "cuda.tile", "cudnn", "flashinfer",
@@ -85,18 +86,25 @@ def more_room(job: Job, found: Results, fault: Exception) -> Room | None:
     if found.visit is None:
         return None
     # Where memory is short, a failed allocation shows in many ways, and in some not at all.
-    short = _is_out_of_memory(fault) or card.is_short_of_memory()
+    short = is_out_of_memory(fault) or card.is_short_of_memory()
     evicted, seat.evicted, seat.solution = seat.evicted or isinstance(fault, Evicted), False, None
     if found.room is Room.SHARED:
         if short and found.visit.had_company and not (evicted or job.met_shortage):
             job.met_shortage = True  # It passes, and to wait for all others may take minutes.
             return Room.SHARED
         crowded = found.visit.had_company and (short or isinstance(fault, TimedOut))
-        if evicted or crowded or (_is_out_of_memory(fault) and card.device.is_accelerator):
+        if evicted or crowded or (is_out_of_memory(fault) and card.device.is_accelerator):
             return Room.ALONE
-    elif found.room is Room.ALONE and _is_out_of_memory(fault) and card.device.is_accelerator:
+    elif found.room is Room.ALONE and is_out_of_memory(fault) and card.device.is_accelerator:
         return Room.LOW_MEMORY
     return None
+
+
+def more_room_for_tools(job: Job, found: Results) -> Room | None:
+    """A neighbour's memory must not keep a sanitizer's finding out of the verdict."""
+    lacked = any(run.note == TOOL_LACKS_MEMORY for run in found.tools)
+    crowded = lacked and found.visit and found.visit.had_company
+    return more_room(job, found, MemoryError()) if crowded else None
 
 
 def failure(job: Job, found: Results, fault: Exception) -> Failed:
@@ -119,7 +127,7 @@ def failure(job: Job, found: Results, fault: Exception) -> Failed:
             with job.card.turns.waiting():
                 fault.worker.process.close()  # Until then, its kernel holds the card.
         return failed
-    if _is_out_of_memory(fault) and (held := _hoarded(job, found)):
+    if is_out_of_memory(fault) and (held := _hoarded(job, found)):
         message = f"The solution keeps {held >> 30} GiB of the card, so the reference cannot run."
         return Failed("rejected", error("limit", message, "Keep less memory between calls."))
     raise not_the_solution(job, fault)
@@ -129,7 +137,7 @@ def not_the_solution(job: Job, fault: Exception) -> errors.KbenchError:
     name = job.request.problem.name
     if not isinstance(fault, WorkerFault):
         return errors.HarnessError(f"The judge could not go on: {fault!r:.300}")
-    if _is_out_of_memory(fault) or (isinstance(fault, Died) and fault.finished.limit):
+    if is_out_of_memory(fault) or (isinstance(fault, Died) and fault.finished.limit):
         return errors.MachineError(
             f"The reference of {name} needs more than this machine has free: {fault}"
         )
@@ -147,7 +155,7 @@ def not_the_solution(job: Job, fault: Exception) -> errors.KbenchError:
     return errors.ProblemError(" ".join([f"The problem {name} fails: {fault}", *hints]))
 
 
-def _is_out_of_memory(fault: Exception) -> bool:
+def is_out_of_memory(fault: Exception) -> bool:
     """In the judge or in a worker."""
     in_worker = isinstance(fault, Raised) and fault.out_of_memory
     in_driver = isinstance(fault, torch.AcceleratorError) and "out of memory" in str(fault)

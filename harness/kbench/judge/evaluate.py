@@ -107,6 +107,9 @@ def evaluate(job: Job) -> Iterator[Verdict]:
                     continue
                 found.failure = blame.failure(job, found, fault)
             diagnostics.run(job, found)
+            if (more := blame.more_room_for_tools(job, found)) is not None:
+                room = more
+                continue
             yield report.verdict(job, found)
             return
 

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kbench.errors import Cancelled
-from kbench.judge import loading
+from kbench.judge import blame, loading
 from kbench.judge.job import Job
 from kbench.judge.prepared import PreparedProblem
 from kbench.judge.sharing.turns import POLL_S, Evicted
@@ -192,6 +192,8 @@ def reason(fault: Exception | None, complaint: str = "") -> str:
         raise fault
     if isinstance(fault, NotRun):
         words = str(fault)
+    elif fault and blame.is_out_of_memory(fault):
+        words = blame.TOOL_LACKS_MEMORY
     elif complaint:
         words = f"the tool says: {complaint}"
     elif isinstance(fault, Evicted):
