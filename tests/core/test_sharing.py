@@ -10,6 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from judging import eventually, judge, problem, request, solution
@@ -260,9 +261,11 @@ def test_a_holder_grows_only_into_free_room_and_may_always_shrink():
         assert [memory.try_resize(amount) for amount in (3, 4)] == [True, False]
 
 
-def test_small_ones_pass_a_large_one_only_until_its_turn_has_come():
+@pytest.mark.parametrize("one_stays", [False, True])
+def test_small_ones_pass_a_large_one_only_while_it_is_kept_out_anyway(one_stays):
     card, inside, leave = Turns(), [], {}
-    memory = Gate(card, 10)
+    memory, tick = Gate(card, 10), mock.Mock()
+    card.clock = lambda: tick.call_count
 
     def evaluation(name, amount):
         with card.seated(seat()), memory.hold(amount):
@@ -283,10 +286,12 @@ def test_small_ones_pass_a_large_one_only_until_its_turn_has_come():
         leave["first"].set()
         eventually(lambda: len(memory._held) == 1)
         ask("late", 2, waiting=1)
+        if one_stays:
+            eventually(lambda: tick() and "late" in inside)
+            leave["late"].set()
         leave["small"].set()
         eventually(lambda: "large" in inside)
-        assert inside == ["first", "small", "large"]
-    assert inside[-1] == "late"
+    assert inside[2:] == (["late", "large"] if one_stays else ["large", "late"])
 
 
 def test_a_neighbour_whose_work_never_drains_is_evicted(monkeypatch):

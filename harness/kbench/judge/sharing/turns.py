@@ -21,6 +21,7 @@ _KILLED_S = 3  # For those of a killed one.
 _MOMENT_S = 0.1  # For a busy host, where nothing should be running.
 # Once another program is known to use the card, waiting is brief and evicts nobody for a while.
 _FOREIGN_S, _FOREIGN_DRAIN_S = 60, 1
+_HOLD_UP_S = 8  # For which one that waits at a gate first keeps later ones out.
 
 
 class Evicted(Exception):
@@ -207,7 +208,8 @@ class Gate:
     """Admits amounts up to a capacity, in the order of asking. A holder may enter again.
 
     One that fits may pass one that waits, for as long as those who asked before the latter keep it
-    out anyway. So a large one waits at most for the small ones that are inside by then.
+    out anyway. Then the small ones that are inside get some time to leave. If one stays, as when it
+    compiles for minutes, it counts as having asked first. That time doubles, so nobody starves.
     """
 
     def __init__(self, turns: Turns, capacity: int = 1) -> None:
@@ -256,23 +258,30 @@ class Gate:
         with queueing, self._turns.waiting(), self._changed:
             self._queue[seat] = amount
             self._order.append(seat)
+            since, patience = self._turns.clock(), _HOLD_UP_S
             try:
-                while not self._fits(seat, amount) or self._is_anothers_turn(seat):
+                while not self._fits(seat, amount) or any(map(self._is_due, self._before(seat))):
                     self._changed.wait(POLL_S)
                     self._turns.check()
+                    if not self._is_due(seat):
+                        since = self._turns.clock()
+                    elif self._turns.clock() - since > patience:
+                        self._order.sort(key=lambda other: other not in self._held)
+                        since, patience = self._turns.clock(), 2 * patience
                 self._held[seat] = amount
             finally:
                 del self._queue[seat]
                 self._changed.notify_all()
 
-    def _is_anothers_turn(self, seat: Seat) -> bool:
-        ahead: list[int] = []
-        for other in self._order[: self._order.index(seat)]:
-            if other in self._held:
-                ahead.append(self._held[other])
-            elif other in self._queue and self._has_room_beside(ahead, self._queue[other]):
-                return True
-        return False
+    def _before(self, seat: Seat) -> list[Seat]:
+        return self._order[: self._order.index(seat)]
+
+    def _is_due(self, seat: Seat) -> bool:
+        """Whether it waits, although those who asked before it leave it room."""
+        if seat not in self._queue:
+            return False
+        ahead = [self._held[other] for other in self._before(seat) if other in self._held]
+        return self._has_room_beside(ahead, self._queue[seat])
 
     def _has_room_beside(self, others: list[int], amount: int) -> bool:
         return not others or sum(others) + amount <= self.capacity
