@@ -5,6 +5,7 @@ import os
 import random
 import socket
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,9 @@ from kbench import Problem, errors
 from kbench.client import access, hub
 from kbench.frontends import sent
 from kbench.judge.workers import handout
+from kbench.judge.workers.worker import Raised
+from kbench.protocol.messages import LoadProblem, ProblemLoaded
+from kbench.protocol.session import Access
 from kbench.worker import setup
 from safetensors.torch import save_file
 from suites import write
@@ -145,6 +149,29 @@ def test_a_solution_gets_no_file_but_those_that_the_constructor_needs(outside):
     for _ in ("searched", "remembered"):
         verdict = judge(solution(**parts) + look, against)
         assert verdict.ok and verdict.log.split() == ["scale.txt", "shift.st"]
+
+
+@pytest.mark.parametrize(
+    ("source", "needed", "starts"),
+    [
+        ("import torch", [], 1),
+        ("import a\nfrom b import x\ndef get_inputs():\n    import secret", ["a.py", "b.py"], 1),
+        ("import a\nopen('b.py')", ["a.py", "b.py"], 3),
+    ],
+)
+def test_the_modules_that_a_problem_imports_are_found_with_one_worker(source, needed, starts):
+    def ask(command, _):
+        if not command.links.keys() >= set(needed):
+            raise Raised(worker, mock.Mock(types=[], message=""))
+        return ProblemLoaded(opened=needed)
+
+    worker = mock.MagicMock(ask=ask, budget_s=0, readable=lambda path, _: path)
+    worker.__enter__.return_value, start = worker, mock.Mock(return_value=worker)
+    data = {name: Path(name) for name in ("a.py", "b.py", "secret.py")}
+    granted = Access(data=data, own=tuple(data.values()))
+    command = LoadProblem(source=source, precision="native")
+    handout.Handout(granted, command, start).for_solution(source, [{}])
+    assert (start.call_count, *start.call_args.args) == (starts, list(map(Path, needed)))
 
 
 def test_the_fewest_paths_are_those_that_are_needed():

@@ -52,7 +52,7 @@ class Setting:
     guards: frozenset[str]
     low_memory: bool = False
 
-    @property
+    @functools.cached_property
     def key(self) -> str:
         choices = (self.precision, self.rules, self.backward, sorted(self.guards), self.low_memory)
         return repr((self.problem.fingerprint, self.access, choices))

@@ -4,6 +4,8 @@ A solution's worker runs the problem's file too, and calls `get_init_inputs`. It
 and the reference's constructor need, and nothing that only inputs or answers are made of.
 """
 
+import ast
+import contextlib
 import functools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -41,12 +43,16 @@ class Handout:
         return worker
 
     def _search(self, inits: list[dict[str, Any]]) -> tuple[Share, Worker]:
-        if worker := self._trial(None, inits):
-            return None, worker
+        """Each trial starts a worker, which takes seconds on a busy card."""
+        imported = self._imported() or None
+        if worker := self._trial(imported, inits):
+            return imported, worker
         everything = frozenset(self.access.own)
         with self.start([*self.access.shared, *everything]) as probe:
             opened = self._load(probe, everything, inits, watch=True).opened
         seen = frozenset(self.access.data[name] for name in opened if name in self.access.data)
+        if worker := self._trial(seen, inits):
+            return seen, worker
 
         def suffice(others: Collection[Path]) -> bool:
             if worker := self._trial(seen.union(others), inits):
@@ -55,6 +61,17 @@ class Handout:
 
         share = seen.union(fewest(sorted(everything - seen), suffice))  # Native code opens unseen.
         return share, self._loaded(share)
+
+    def _imported(self) -> frozenset[Path]:
+        """The modules without which the problem's file cannot even be run."""
+        names = list[str]()
+        with contextlib.suppress(SyntaxError, ValueError):  # The reference reports that.
+            for node in ast.parse(self.command.source).body:
+                if isinstance(node, ast.Import):
+                    names += [alias.name for alias in node.names]
+                elif isinstance(node, ast.ImportFrom):
+                    names.append(node.module or "")
+        return frozenset(filter(None, (self.access.data.get(f"{name}.py") for name in names)))
 
     def _trial(self, share: Share, inits: list[dict[str, Any]]) -> Worker | None:
         try:
