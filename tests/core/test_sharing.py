@@ -27,7 +27,9 @@ from kbench.judge.sharing import card as shared_card
 from kbench.judge.sharing import turns
 from kbench.judge.sharing.card import SharedCard, Visit
 from kbench.judge.sharing.turns import Evicted, Gate, Seat, Turns
+from kbench.judge.timing import ahead
 from kbench.judge.timing.measure import Measurement
+from kbench.schema.problem import Shape
 
 NAMED = 'open("/proc/self/comm", "w").write("{}")'
 
@@ -366,6 +368,21 @@ def test_a_slow_reference_is_timed_once_and_every_answer_is_still_checked(compan
     assert (verdict.status, verdict.stage) == ("incorrect", "time")
 
 
+@pytest.mark.parametrize(
+    ("shapes", "others", "footprint", "answered"),
+    [(12, 1, 0, 4), (12, 1, 20 << 30, 8), (4, 1, 0, 0), (12, 0, 0, 0)],
+)
+def test_the_small_ones_of_many_shapes_are_answered_ahead(shapes, others, footprint, answered):
+    timed = [Shape(name=str(n)) for n in reversed(range(shapes))]
+    checks = mock.Mock(signed={}, call_bytes={s.name: 1 << 20 << int(s.name) for s in timed})
+    checks.problem.configure_mock(footprint=footprint, baselines={}, sequence_length=0)
+    checks.problem.setting.low_memory, checks.problem.problem.timed = False, timed
+    checks.problem.card.unanswered = range(1 + others)
+    assert ahead.answer(checks) == {}  # No shape's rounds are limited to those.
+    asked = [(call.args[0].shape.name, call.args[1]) for call in checks.answer_ahead.call_args_list]
+    assert asked == [(str(n), 6) for n in range(answered)]
+
+
 def test_a_kept_time_that_follows_the_values_is_of_several_draws(company):
     forward = "time.sleep(0.03 + 0.03 * float(x[0, 0].erf().abs()))\nreturn x.relu()"
     timed = {"against": problem(forward, prelude="import time"), "mode": "full", "card": 0}
@@ -375,7 +392,7 @@ def test_a_kept_time_that_follows_the_values_is_of_several_draws(company):
 
 
 @pytest.mark.parametrize(
-    ("now", "hosts", "shapes", "ahead", "standing"),
+    ("now", "hosts", "shapes", "answered", "standing"),
     [
         (150, (None, 20), 1, False, "stands"),  # A busy host slows only the reference.
         (80, (None, 20), 1, False, "stands"),
@@ -388,12 +405,12 @@ def test_a_kept_time_that_follows_the_values_is_of_several_draws(company):
         (102, (30, 20), 4, False, "unused"),
     ],
 )
-def test_when_the_kept_time_of_a_reference_stands(now, hosts, shapes, ahead, standing):
+def test_when_the_kept_time_of_a_reference_stands(now, hosts, shapes, answered, standing):
     known = Samples([100.0, 104.0], host=[hosts[0]] * 2)
     m = Measurement(
         None, Baseline(None, known, 0, 0, False), Samples([now]), Samples(host=hosts[1:])
     )
-    m.take_kept_times(CardClock, shapes=shapes, ahead=ahead)
+    m.take_kept_times(CardClock, shapes=shapes, ahead=answered)
     assert m.reference.stopwatch == (known.stopwatch if standing == "stands" else [now])
     assert (m.kept, m.baseline.disturbed) == (standing == "stands", standing == "too slow")
 

@@ -101,8 +101,6 @@ class Baseline:
     disturbed: bool
     flops: int = 0
     """Counted only for a problem in another harness's format."""
-    call_bytes: int = 0
-    """Of all the tensors that go in and come out."""
 
 
 @dataclass(frozen=True)

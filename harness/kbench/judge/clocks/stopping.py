@@ -12,7 +12,7 @@ MAX_CALLS = 2000
 LONG_US = 20_000  # A call of this length needs no warming up.
 VAGUE_S = 2.0  # The patience while the figure says next to nothing.
 CLEARLY_SLOWER = 0.5  # Below this speedup there is no gain to forge, and no need for precision.
-_STEADY_CALLS = 8  # Enough for long calls whose times hardly vary.
+STEADY_CALLS = 8  # Enough for long calls whose times hardly vary.
 _QUICK_S = 0.15  # After this long, an interval of `_FAIR` is good enough.
 _FAIR = 0.015
 _FEW_SHAPES = 4  # More share the time and the precision of these: their errors average out.
@@ -38,7 +38,7 @@ def reason(
     """None: go on. A `disturbed` solution may only seem slow."""
     spent_s, fair = spent_s * crowd(shapes), _FAIR * math.sqrt(crowd(shapes))
     _, low, high = stats.speedup(times.reference, times.solution, offset_us)
-    took_long, steady = spent_s > _QUICK_S, calls >= _STEADY_CALLS
+    took_long, steady = spent_s > _QUICK_S, calls >= STEADY_CALLS
     if high < CLEARLY_SLOWER and (took_long or steady) and (spent_s > VAGUE_S or not disturbed):
         return "clearly slower"
     if calls < LEAST_CALLS:

@@ -63,6 +63,7 @@ class Checks:
         # By the shape's name:
         self.signed: dict[str, Check] = {}  # The check with mixed signs that the reference takes.
         self.stock: dict[str, tuple[Call, Call]] = {}  # Both sides' claims.
+        self.call_bytes: dict[str, int] = {}  # Of all the tensors that go in and come out.
         self._widenable: dict[str, tuple[int, ...]] = {}
         self._reruns = Reruns(problem, last_resort=last_resort)
         self._diagnosis = Diagnosis(problem, self._reruns, solution)
@@ -102,12 +103,9 @@ class Checks:
     ) -> Trial | None:
         """Check one new draw. None if the reference is not defined there. Of a timed call, the
         reference's time counts only if it is `live`: else it may have answered ahead."""
-        brisk = timed and not live
-        if brisk and (ahead := self._ahead.get(check.key)):
+        if timed and not live and (ahead := self._ahead.get(check.key)):
             (inputs, expected), self.last_shape = ahead.pop(), check.shape
-        elif question := self._question(
-            check, timed=timed, by_judge=by_judge and live, brisk=brisk
-        ):
+        elif question := self._question(check, timed=timed, by_judge=by_judge, live=live):
             inputs, expected = question
         else:
             return None
@@ -140,15 +138,27 @@ class Checks:
         ]
         self.last_shape = None  # The solution has not met it lately.
 
-    def _question(self, check: Check, **how: bool) -> tuple[Inputs, Call] | None:
-        """`how` the reference is called."""
+    def _question(
+        self, check: Check, *, timed: bool = False, by_judge: bool = False, live: bool = False
+    ) -> tuple[Inputs, Call] | None:
+        """New inputs and the reference's answer, unless wider ones lie outside its domain."""
         inputs = self.draw(check)
         if check.widening in STRETCHES and not inputs.stretched:
             self.skip(check, "no input is drawn in a way that has such an end")
             return None
-        inputs = self.problem.for_timing(inputs, check.shape) if how.get("timed") else inputs
-        if expected := self._expect(check, inputs, **how):
-            return inputs, expected
+        inputs = self.problem.for_timing(inputs, check.shape) if timed else inputs
+        try:
+            expected = self._reference.call(
+                inputs, timed=timed, by_judge=by_judge and live, brisk=timed and not live
+            )
+        except Raised as refusal:
+            if check.kind != "wider" or refusal.out_of_memory:
+                raise
+            reason = "the reference refuses these inputs"
+        else:
+            if not (reason := self.rules.why_undefined(check, expected.results(expected, inputs))):
+                return inputs, expected
+        self.skip(check, reason)
         self.start_anew()
         return None
 
@@ -216,6 +226,7 @@ class Checks:
                 return
             if check.kind == "stock" and not guarded:
                 self.stock[check.shape.name] = (_claims(trial.expected), _claims(trial.actual))
+                self.call_bytes[check.shape.name] = trial.inputs.bytes + trial.expected.bytes
             del trial
         if self.case(check).result != "passed":
             raise ProblemError(
@@ -273,20 +284,6 @@ class Checks:
                 continue
             except (WorkerFault, ProblemError, torch.OutOfMemoryError):
                 return
-
-    def _expect(self, check: Check, inputs: Inputs, **how: bool) -> Call | None:
-        """The reference's answer, unless these wider inputs lie outside its domain."""
-        try:
-            expected = self._reference.call(inputs, None, **how)
-        except Raised as refusal:
-            if check.kind != "wider" or refusal.out_of_memory:
-                raise
-            self.skip(check, "the reference refuses these inputs")
-            return None
-        if reason := self.rules.why_undefined(check, expected.results(expected, inputs)):
-            self.skip(check, reason)
-            return None
-        return expected
 
     def _judge(self, trial: Trial, case: Case) -> None:
         check, expected, actual = trial.check, trial.expected, trial.actual

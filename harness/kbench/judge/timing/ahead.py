@@ -1,39 +1,56 @@
-"""Keep a slow reference out of the time for which an evaluation has the card to itself.
+"""Keep the reference out of the time for which an evaluation has the card to itself.
 
-One that is bound by the host, as a Python loop is, hardly uses the card. So it answers the timed
-inputs ahead, beside other evaluations, and its time is the one that the prepared problem keeps.
+Where its kept time stands, it only has to answer. So it answers many timed inputs ahead, beside
+other evaluations: if it is slow and bound by the host, as a Python loop is, and at the small
+shapes of a problem that has many.
 """
 
 from statistics import median
 
-from kbench.judge.clocks import host, kept
-from kbench.judge.clocks.stopping import LEAST_CALLS, LONG_US
+from kbench.judge.clocks import host, kept, stopping
+from kbench.judge.clocks.agreement import Baseline
+from kbench.judge.clocks.stopping import LEAST_CALLS, LONG_US, STEADY_CALLS
 from kbench.judge.correctness.checks import Checks
 from kbench.judge.plan import Check
+from kbench.schema.problem import Shape
 
 WIDER_EVERY = 8  # Among so many calls one more has wider inputs: counting calls gains nothing.
-_FEWEST_ROUNDS, _USUAL_US = 8, 2e6
+_USUAL_US = 2e6
+# What the small shapes' answers may take of the room that an evaluation holds for its largest.
+_SPARE_SHARE, _SPARE_BYTES = 0.15, 256 << 20
 
 
 def answer(checks: Checks) -> dict[str, int]:
-    """How many rounds each such shape gets, by its name."""
-    problem, rounds = checks.problem, dict[str, int]()
-    if len(problem.card.unanswered) < 2 or problem.sequence_length or problem.setting.low_memory:
+    """How many rounds each slow shape gets, by its name."""
+    problem, card, rounds = checks.problem, checks.problem.card, dict[str, int]()
+    if len(card.unanswered) < 2 or problem.sequence_length or problem.setting.low_memory:
         return rounds
-    held = problem.footprint
-    for shape in problem.problem.timed:
-        if not (known := problem.baselines.get(shape.name)) or known.disturbed:
-            continue
-        time_us = median(known.undisturbed.stopwatch)
-        if time_us < LONG_US or not host.is_bound(known.undisturbed.host):
-            continue
-        count = max(min(2 * int(_USUAL_US / time_us / 2), LEAST_CALLS), _FEWEST_ROUNDS)
+    shapes, held = problem.problem.timed, problem.footprint
+    has_many = card.clock.own_rounds and stopping.crowd(len(shapes)) > 1
+    spare = max(_SPARE_SHARE * held, _SPARE_BYTES) if has_many else 0
+    for shape in sorted(shapes, key=lambda shape: checks.call_bytes[shape.name]):
+        slow = _rounds_if_slow(problem.baselines.get(shape.name))
+        count = slow or STEADY_CALLS
         wider = -(-count // WIDER_EVERY)
-        more = (count + wider) * known.call_bytes
-        if problem.card.memory.try_resize(held + more):
+        more = (count + wider) * checks.call_bytes[shape.name]
+        if slow and card.memory.try_resize(held + more):
             held, rounds[shape.name] = held + more, count
-            timed = Check(shape.label(problem.card.device.name), "timed", shape)
-            checks.answer_ahead(timed, count - kept.ROUNDS + 1)  # And one that warms up.
-            if signed := checks.signed.get(shape.name):
-                checks.answer_ahead(signed, wider)
+            _answer(checks, shape, count - kept.ROUNDS + 1, wider)  # And one that warms up.
+        elif not slow and more < spare:
+            spare -= more
+            _answer(checks, shape, count - kept.ROUNDS, wider)
     return rounds
+
+
+def _rounds_if_slow(known: Baseline | None) -> int:
+    if not known or known.disturbed or not host.is_bound(known.undisturbed.host):
+        return 0
+    time_us = median(known.undisturbed.stopwatch)
+    count = max(min(2 * int(_USUAL_US / time_us / 2), LEAST_CALLS), STEADY_CALLS)
+    return count if time_us >= LONG_US else 0
+
+
+def _answer(checks: Checks, shape: Shape, usual: int, wider: int) -> None:
+    checks.answer_ahead(Check(shape.label(checks.problem.card.device.name), "timed", shape), usual)
+    if signed := checks.signed.get(shape.name):
+        checks.answer_ahead(signed, wider)

@@ -85,7 +85,6 @@ def _prepare(problem: PreparedProblem, ahead: Collection[str], *, idle: bool) ->
                 first.bytes,
                 not idle,
                 first.flops,
-                inputs.bytes + first.bytes,
             )
         elif idle and len(known.undisturbed.readings) < least // 2:
             again = time_reference(problem, shape, least)
