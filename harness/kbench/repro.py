@@ -262,9 +262,12 @@ class _Side(ReferenceHost):
         return [Layout.of(x, 16 * (first + n)) for n, x in enumerate(tensors)]
 
     def _share(
-        self, found: Sequence[tuple[str, object]], inputs: Sequence[Tensor] = ()
+        self,
+        found: Sequence[tuple[str, object]],
+        inputs: Sequence[Tensor] = (),
+        weights: dict[str, Tensor] | None = None,
     ) -> tuple[list[m.Leaf], bool]:
-        described = outputs.describe(found, self._device.name, inputs)
+        described = outputs.describe(found, self._device.name, inputs, weights)
         return [
             m.Leaf(**fields, layout=None if y is None else self._take([y])[0])
             for fields, y in described

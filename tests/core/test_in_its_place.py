@@ -113,6 +113,19 @@ def test_a_bounded_draw_stays_within_its_bounds(stretch, shape, low, seed):
     assert ((like >= 0) & (like < 3)).all()
 
 
+@pytest.mark.parametrize("stretch", ["low stretches", "high runs"])
+@given(st.integers(1, 6), st.integers(0, 99))
+def test_a_stretch_gives_no_discrete_draw_an_impossible_value(stretch, rows, seed):
+    chances = torch.tensor([0.0, 0.5, 1.0, 0.5]).repeat(rows, 1)
+    with wider.Draws(seed, {}, stretch):
+        coins = [torch.bernoulli(chances), torch.empty(rows, 4).bernoulli_(chances)]
+        whole = torch.empty(rows, 5).random_(3, 7), torch.empty(rows, 5).random_(3, to=7)
+        picks, distinct = (torch.multinomial(chances, 3, again) for again in (True, False))
+    assert all(((c - chances).abs() < 1).all() and (c == c.round()).all() for c in coins)
+    assert all(((x >= 3) & (x < 7)).all() for x in whole)
+    assert picks.all() and (distinct.sort().values == torch.tensor([1, 2, 3])).all()
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     ("reference", "forward", "said"),
@@ -120,12 +133,20 @@ def test_a_bounded_draw_stays_within_its_bounds(stretch, shape, low, seed):
         ("x[:1].repeat(4, 1)", "x[:1].clone().expand(4, -1)", "an expanded view"),
         ("x.t().contiguous()", "x.t()", "in the memory of input 0"),
         ("x * 2, x + x", "(x * 2,) * 2", "in the memory of `output[0]`"),
+        ("x * 2, x[4:] * 2", "(y := x * 2), y[4:]", "in the memory of `output[0]`"),
+        ("x[4:] * 2, x * 2", "(y := x * 2)[4:], y", "in the memory of `output[1]`"),
+        ("x * 2, x * 3", "torch.stack([x * 2, x * 3], -1).unbind(-1)", None),
+        ("x * 2, x * 3", "torch.stack([x * 2, x * 3]).unbind()", None),
+        ("self.w[1:].clone()", "self.w[1:]", "in the memory of the weight `w`"),
+        ("self.w[1:]", "self.w[1:]", None),
         ("x * 2", "(x.t().contiguous() * 2).t()", None),
         ("x.sum(0).expand(4, -1)", "x.sum(0).expand(4, -1)", None),
     ],
 )
 def test_a_view_does_not_pass_for_a_copy(reference, forward, said, device):
-    verdict = judge(solution(f"return {forward}"), problem(f"return {reference}"), device=device)
+    parts = {"init": "self.register_buffer('w', torch.randn(9))" * ("self.w" in reference)}
+    against = problem(f"return {reference}", **parts)
+    verdict = judge(solution(f"return {forward}", **parts), against, device=device)
     assert verdict.ok if said is None else said in verdict.summary
 
 

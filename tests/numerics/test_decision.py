@@ -224,6 +224,15 @@ LENGTHS = "torch.randn(2, 9), torch.randint(99999, (2, 1))"
         ("x.amax(0)", "x.amax(0).relu()", "torch.randn(999, 32)", "low stretches"),
         ("x.amin(1)", "x.amin(1).clamp(max=0)", "torch.randn(3, 999, 5)", "high stretches"),
         ("x / y.clamp(min=1)", "x / y", LENGTHS, "low stretches"),
+        ("x / y.clamp(min=1)", "x / y", "1, torch.ones(9).random_(9999)", "low stretches"),
+        (
+            "(x * y).sum(1) / y.sum(1).clamp(min=1)", "(x * y).sum(1) / y.sum(1)",
+            "torch.randn(8, 99), torch.bernoulli(torch.full((8, 99), 0.7))", "low stretches",
+        ),
+        (
+            "x.index_add(0, y, torch.ones(4))", LOST_UPDATE,
+            "torch.randn(99999), torch.multinomial(torch.ones(99999), 4, True)", "low stretches",
+        ),
         (
             "x.index_add(0, y, torch.ones(4))", LOST_UPDATE,
             "torch.randn(99999), torch.randint(99999, (4,))", "low stretches",

@@ -45,6 +45,15 @@ def test_a_wrong_dropout_differs(make, difference):
     assert difference in lasting(make)
 
 
+@pytest.mark.parametrize("period", [1, 16, 256])
+def test_a_mask_that_repeats_within_a_call_differs(period):
+    def repeating():
+        return X * (torch.rand(RUNS, period) >= 0.1).repeat(1, len(X) // period) / 0.9
+
+    torch.manual_seed(0)
+    assert lasting(repeating)
+
+
 def test_a_rate_in_eight_bits_and_16_bit_results_do_not_differ():
     torch.manual_seed(0)
     assert not lasting(lambda: dropped(26 / 256, 1 / 0.9))

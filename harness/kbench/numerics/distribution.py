@@ -42,6 +42,7 @@ def differences(actual: Tensor, expected: Tensor, rounding: float, seed: int) ->
         "their scale": _beyond(splits @ (runs @ mean) / (mean @ mean), _LEAST_SCALE),
         "their mean": gaps.square().sum(1),
         "the mean of some elements": gaps.abs().amax(1),
+        "which elements vary together": _likeness(runs - mean, splits),
     }
     return [name for name, values in statistics.items() if values[0] > values[1:].max()]
 
@@ -67,6 +68,14 @@ def _splits(count: int, chance: torch.Generator) -> Tensor:
     """Each row gives the difference of two halves' means. The first is the real split."""
     real = torch.tensor([1.0, -1.0], dtype=torch.float64).repeat_interleave(count) / count
     return torch.cat([real[None], real[torch.rand(_SPLITS, 2 * count, generator=chance).argsort()]])
+
+
+def _likeness(deviations: Tensor, splits: Tensor) -> Tensor:
+    """How much more alike two runs are within a half than across. Chance makes them so where many
+    elements share one random number."""
+    units = torch.nn.functional.normalize(deviations)
+    pairs = (units @ units.T + 1 / (len(units) - 1)).square().fill_diagonal_(0)
+    return (splits @ pairs * splits).sum(1).round(decimals=12)  # Rounding must not break a tie.
 
 
 def _standardised(runs: Tensor) -> Tensor:

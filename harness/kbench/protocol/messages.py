@@ -75,7 +75,8 @@ class Leaf(Message):
     tracked: bool = False  # By autograd.
     input: int | None = None  # The position of the input whose memory it is,
     within: int | None = None  # or holds it.
-    twin: Name | None = None  # An earlier output that starts at the same address.
+    twin: Name | None = None  # Another output in whose memory it starts.
+    weight: Name | None = None  # Likewise a weight of the model.
 
 
 # What a worker may send before its reply.

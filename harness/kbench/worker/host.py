@@ -169,7 +169,7 @@ class ModelHost:
             setup.place(model, self._device.name, self._precision)
             setup.cast_attributes(model, self._precision, keep)
             self._device.synchronize()
-        self._model = model
+        self._model, self._namesakes = model, {name for name, at in places.items() if name == at}
         self._parameters = {
             info.name: (places.get(info.name), layout.shape)
             for info, layout in zip(command.weights, command.values, strict=True)
@@ -243,7 +243,8 @@ class ModelHost:
         with whose(user=True):
             stopwatch = self._runner.run(bands.around(work) if bands else work, command)
             found = call.gradients() if command.backward else call.outputs()
-            leaves, copied = self._share(found, call.inputs)
+            weights = None if self._armed.timed or command.backward else self._weights()
+            leaves, copied = self._share(found, call.inputs, weights)
             stopwatch_us = stopwatch()
             overrun = bands.overrun() if bands else None
         self._call, self.spin_s = call, 0 if command.last else self._runner.spin_s
@@ -325,11 +326,18 @@ class ModelHost:
         device = self._device.name if self._device.is_accelerator else None
         return Draft(lambda: self._class(*arguments), device)
 
+    def _weights(self) -> dict[str, torch.Tensor]:
+        """Those with the reference's names, which no buffer for an output has by chance."""
+        return {n: x for n, x in named_tensors(self._model).items() if n in self._namesakes}
+
     def _share(
-        self, found: Sequence[tuple[str, object]], inputs: Sequence[torch.Tensor] = ()
+        self,
+        found: Sequence[tuple[str, object]],
+        inputs: Sequence[torch.Tensor] = (),
+        weights: dict[str, torch.Tensor] | None = None,
     ) -> tuple[list[m.Leaf], bool]:
         with torch._C.DisableTorchFunction():
-            described = outputs.describe(found, self._device.name, inputs)
+            described = outputs.describe(found, self._device.name, inputs, weights)
             places, copied = self._runner.share([t for _, t in described if t is not None])
         for fields, _ in reversed([pair for pair in described if pair[1] is not None]):
             fields["window"], fields["layout"] = places.pop()

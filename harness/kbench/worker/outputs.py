@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from kbench.protocol.layout import Layout
+
 
 class NoGradient:
     """Stands for a gradient that the backward pass did not give."""
@@ -29,14 +31,28 @@ def flatten(value: object, name: str = "output") -> Iterator[tuple[str, object]]
 
 
 def describe(
-    found: Sequence[tuple[str, object]], device: str, inputs: Sequence[torch.Tensor]
+    found: Sequence[tuple[str, object]],
+    device: str,
+    inputs: Sequence[torch.Tensor],
+    weights: Mapping[str, torch.Tensor] | None = None,
 ) -> list[tuple[dict[str, Any], torch.Tensor | None]]:
-    described, names = [_describe(*leaf, device, inputs) for leaf in found], dict[int, str]()
-    for fields, y in described:
-        if y is not None and y.numel():
-            fields["twin"] = names.get(y.data_ptr())
-            names.setdefault(y.data_ptr(), fields["name"])
+    """With `weights`, it also says which outputs lie in those, or in each other."""
+    described = [_describe(*leaf, device, inputs) for leaf in found]
+    if weights is not None:
+        filled = [(fields, y) for fields, y in described if y is not None and y.numel()]
+        filled.sort(key=lambda pair: pair[1].data_ptr())
+        outputs, kept = dict[str, range](), {n[:200]: _memory(x) for n, x in weights.items()}
+        for fields, y in filled:
+            for kind, memories in (("twin", outputs), ("weight", kept)):
+                fields[kind] = next((n for n, at in memories.items() if y.data_ptr() in at), None)
+            outputs[fields["name"]] = _memory(y)
     return described
+
+
+def _memory(x: torch.Tensor) -> range:
+    """The addresses that surely are its own. Another tensor may lie in its gaps."""
+    is_dense = Layout.of(x).span == x.nbytes
+    return range(x.data_ptr(), x.data_ptr() + (x.nbytes if is_dense else 1))
 
 
 def _describe(

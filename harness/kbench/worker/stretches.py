@@ -40,13 +40,33 @@ def of_real_numbers(x: Tensor, stretch: Stretch, seed: int, *, bounded: bool) ->
     return _apply(x, stretch, seed, lambda part: sign * (_FAR * unit + part.abs() % unit))
 
 
-def of_whole_numbers(
+def of_discrete_values(
+    x: Tensor, stretch: Stretch, seed: int, name: str, args: Sequence[Any], kwargs: dict[str, Any]
+) -> bool:
+    """As `of_real_numbers`, for a call of the function `name`. No impossible value is set."""
+    if name.startswith("randint") or name == "random_":
+        return _of_a_range(x, stretch, seed, args, kwargs)
+    if "zero" in stretch or not x.numel():
+        return False
+    if name.startswith("bernoulli"):
+        chance = kwargs.get("p", args[-1] if len(args) > 1 or name == "bernoulli" else 0.5)
+        is_open = torch.as_tensor((chance > 0) & (chance < 1), device=x.device)
+        _apply(moved := x.clone(), stretch, seed, lambda part: int("high" in stretch))
+        x.copy_(moved.where(is_open, x))
+        return True
+    if name == "multinomial" and kwargs.get("replacement", any(args[2:3])) and x.shape[-1] > 1:
+        x[..., : x.shape[-1] // 2 + 1] = x[..., :1].clone()
+        return True
+    return False
+
+
+def _of_a_range(
     x: Tensor, stretch: Stretch, seed: int, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> bool:
-    """As `of_real_numbers`, for a call of `randint` or `randint_like` with these arguments."""
     ends = [int(n) for n in args if isinstance(n, int)]
-    high = int(kwargs["high"]) if "high" in kwargs else ends.pop() if ends else None
-    low = int(kwargs.get("low", ends[0] if ends else 0))
+    high = kwargs.get("high", kwargs.get("to"))
+    high = int(high) if high is not None else ends.pop() if ends else None
+    low = int(kwargs.get("low", kwargs.get("from", ends[0] if ends else 0)))
     if high is None or not x.numel() or ("zero" in stretch and not low < 0 < high):
         return False
     value = 0 if "zero" in stretch else low if "low" in stretch else high - 1

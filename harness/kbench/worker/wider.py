@@ -91,9 +91,10 @@ class Draws(TorchFunctionMode):
         result = func(*args, **kwargs)
         for change in self._changes.get(len(self.kinds), ()):
             CHANGES[change](result)
-        if self._stretch and name.startswith("randint"):
-            self.stretched |= stretches.of_whole_numbers(result, self._stretch, seed, args, kwargs)
-        elif self._stretch and name in NORMAL + UNIFORM:
+        if self._stretch and name not in NORMAL + UNIFORM:
+            call = (name, args, kwargs)
+            self.stretched |= stretches.of_discrete_values(result, self._stretch, seed, *call)
+        elif self._stretch:
             bounded = name in UNIFORM and len(self.kinds) not in self._unbounded
             self.stretched |= stretches.of_real_numbers(
                 result, self._stretch, seed, bounded=bounded

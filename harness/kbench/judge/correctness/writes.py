@@ -65,6 +65,8 @@ def _view(trial: Trial, name: str, policy: Policy) -> str | None:
         return f"lies in the memory of input {got.within}"
     if got.twin and not any(leaf.twin for leaf in trial.expected.leaves.values()):
         return f"lies in the memory of `{got.twin}`"
+    if got.weight and not want.weight:
+        return f"lies in the memory of the weight `{got.weight}`"
     return None
 
 
