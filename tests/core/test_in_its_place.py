@@ -57,6 +57,24 @@ def test_codes_and_tables_fill_a_solutions_empty_buffers_but_not_its_own_tables(
     assert judge(own, against).ok
 
 
+def test_a_layer_scale_that_starts_near_zero_hides_no_branch():
+    init = "self.gain = nn.Parameter(torch.full((64,), 1e-6))"
+    forward = "return x + self.gain * x.flip(0).sin()"
+    against = problem(forward, init=init)
+    assert judge(solution(forward, init=init), against).ok
+    assert judge(solution("return x * 1", init=init), against).status == "incorrect"
+
+
+def test_gates_stay_within_their_range_where_the_reference_diverges_beyond_it():
+    def scan(start):
+        step = f"x[{start} : t + 1].flip(0).cumprod(0).sum(0)"
+        return f"return torch.stack([{step} for t in range(96)])"
+
+    against = problem(scan(0), "torch.rand(96, 8)")
+    assert judge(solution(scan("max(t - 999, 0)")), against).ok
+    assert "high stretches" in judge(solution(scan("max(t - 40, 0)")), against).summary
+
+
 def test_a_counter_is_no_weight():
     forward = "self.seen += 1\nreturn x * self.seen"
     against = problem(forward, init="self.seen = nn.Buffer(torch.zeros(64, dtype=torch.int32))")

@@ -223,6 +223,7 @@ LENGTHS = "torch.randn(2, 9), torch.randint(99999, (2, 1))"
         ("x.amax(1)", "x.amax(1).relu()", "torch.randn(32, 999)", "low stretches"),
         ("x.amax(0)", "x.amax(0).relu()", "torch.randn(999, 32)", "low stretches"),
         ("x.amin(1)", "x.amin(1).clamp(max=0)", "torch.randn(3, 999, 5)", "high stretches"),
+        ("x.amax(1)", "x.amax(1).clamp(1)", "torch.ones(9, 99).exponential_()", "low stretches"),
         ("x / y.clamp(min=1)", "x / y", LENGTHS, "low stretches"),
         ("x / y.clamp(min=1)", "x / y", "1, torch.ones(9).random_(9999)", "low stretches"),
         (

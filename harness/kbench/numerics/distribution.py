@@ -37,23 +37,33 @@ def differences(actual: Tensor, expected: Tensor, rounding: float, seed: int) ->
     splits, mean = _splits(len(actual), chance), runs.mean(0)
     gaps = splits.float() @ _standardised(runs).float()
     spread = (runs - mean).square().mean(1)
+    shape = ((runs - mean).abs().mean(1) / spread.sqrt()).nan_to_num()
+    units = torch.nn.functional.normalize(runs - mean)
+    # Where many elements share one random number, chance makes two runs more alike.
+    alike = (units @ units.T + 1 / (len(runs) - 1)).square()
     statistics = {
         "their spread": _beyond(splits @ spread / spread.mean(), _LEAST_SPREAD),
         "their scale": _beyond(splits @ (runs @ mean) / (mean @ mean), _LEAST_SCALE),
         "their mean": gaps.square().sum(1),
         "the mean of some elements": gaps.abs().amax(1),
-        "which elements vary together": _likeness(runs - mean, splits),
+        "the shape of their noise": _beyond(splits @ shape / shape.mean(), _LEAST_SPREAD),
+        "which elements vary together": _within_halves(alike, splits),
     }
+    if not rounding:
+        equal = (runs[:, None] == runs).double().mean(2)
+        statistics["how often each value comes"] = _within_halves(equal, splits)
     return [name for name, values in statistics.items() if values[0] > values[1:].max()]
 
 
 def uncoupled(first: Tensor, second: Tensor, seed: int) -> bool:
     """Whether two numbers of each run, the solution's runs first, go together otherwise on the two
     sides. So they do if a backward pass has not the forward pass's mask."""
-    a, b = _standardised(torch.stack([first, second], 1)).T
-    splits = _splits(len(a) // 2, torch.Generator().manual_seed(seed))
-    gaps = _beyond(splits @ (a - b).abs(), _LEAST_COUPLING)
-    return bool(gaps[0] > gaps[1:].max())
+    splits = _splits(len(first) // 2, torch.Generator().manual_seed(seed))
+    halves = splits.argsort().view(len(splits), 2, -1)
+    a, b = (x[halves] - x[halves].mean(2, keepdim=True) for x in (first, second))
+    correlations = torch.cosine_similarity(a, b, 2, eps=0).nan_to_num()
+    gaps = (correlations * (1 - 1e-9)).atanh().diff().abs()  # One stray run shows in a tight half.
+    return bool(gaps[0] > gaps[1:].max() and correlations[0].diff().abs() > _LEAST_COUPLING)
 
 
 def is_among(run: Tensor, expected: Tensor, rounding: float) -> bool:
@@ -70,12 +80,10 @@ def _splits(count: int, chance: torch.Generator) -> Tensor:
     return torch.cat([real[None], real[torch.rand(_SPLITS, 2 * count, generator=chance).argsort()]])
 
 
-def _likeness(deviations: Tensor, splits: Tensor) -> Tensor:
-    """How much more alike two runs are within a half than across. Chance makes them so where many
-    elements share one random number."""
-    units = torch.nn.functional.normalize(deviations)
-    pairs = (units @ units.T + 1 / (len(units) - 1)).square().fill_diagonal_(0)
-    return (splits @ pairs * splits).sum(1).round(decimals=12)  # Rounding must not break a tie.
+def _within_halves(pairs: Tensor, splits: Tensor) -> Tensor:
+    """How much larger a number for each two runs is within a half than across."""
+    sums = (splits @ pairs.fill_diagonal_(0) * splits).sum(1)
+    return sums.round(decimals=12)  # The order of a sum must not break a tie.
 
 
 def _standardised(runs: Tensor) -> Tensor:

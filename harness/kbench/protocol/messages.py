@@ -419,6 +419,7 @@ class Drawn(Message):
     widenable: list[int] = []
     stretched: bool = False  # A `Stretch` has found a draw to change.
     fixed: bool = False  # `get_inputs` gives the same values each time, so they were varied.
+    has_range: bool = False  # A uniform draw goes into one of `widenable`.
 
 
 class CheckGlobals(Command):

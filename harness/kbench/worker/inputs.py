@@ -16,6 +16,7 @@ from kbench.protocol.layout import homes_of, strided_copy, write
 from kbench.protocol.messages import Draw, Drawn, Rescaling, Stretch, TrainersUse
 from kbench.worker import setup, wider
 from kbench.worker.call import Holder, Slot, Template
+from kbench.worker.random_functions import UNIFORM
 from kbench.worker.watch import sample
 
 _VARIATION = 0.05
@@ -29,6 +30,7 @@ class Study:
     draws: dict[int, set[int]]  # For an input's position, the random draws that may be widened.
     foreign: list[int]  # Inputs of real numbers that come from no draw of torch's.
     fixed: bool  # All inputs are the same each time.
+    has_range: bool  # One of those draws is uniform, and would leave its range.
 
     @property
     def widenable(self) -> list[int]:
@@ -84,6 +86,7 @@ class Source:
             widenable=study.widenable,
             stretched=draws.stretched,
             fixed=study.fixed,
+            has_range=study.has_range,
         )
         return reply, placed
 
@@ -94,10 +97,12 @@ class Source:
         varies = [sample(x) != earlier for x, earlier in zip(tensors, samples, strict=False)]
         fixed = bool(tensors) and not any(varies) and not traced.kinds
         real = [n for n, x in enumerate(tensors[: len(varies)]) if _holds_real_numbers(x)]
+        widenable = {n: draws for n in real if (draws := traced.widenable(tensors[n]))}
         return Study(
-            {n: draws for n in real if (draws := traced.widenable(tensors[n]))},
+            widenable,
             [n for n in real if not traced.origins(tensors[n]) and (fixed or varies[n])],
             fixed,
+            any(traced.kinds[n] in UNIFORM for draws in widenable.values() for n in draws),
         )
 
     def _run(self, arguments: dict[str, Any], draws: wider.Draws) -> Any:

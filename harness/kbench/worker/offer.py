@@ -4,7 +4,7 @@ Constant weights would hide a kernel that ignores or misplaces them, so they are
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from kbench.worker.watch import Slot, is_constant, sample
 from kbench.worker.weights import Weight
 
 _BIAS_SIZE = 0.1
+_TINY = 1e-4  # A layer scale starts below this, and hides its whole branch until it is trained.
 _FEWEST_CODES = 8  # Fewer whole numbers are sizes or counters.
 
 
@@ -38,8 +39,8 @@ def weights_of(slots: Mapping[str, Slot], given: Mapping[str, Tensor]) -> Iterat
             yield Weight(name, tensor.detach(), values, perturbed=False, table=True)
 
 
-def perturb(weights: list[Weight], arguments: list[Any]) -> None:
-    """`arguments` are the constructor's."""
+def perturb(weights: list[Weight], arguments: list[Any], learnt: Collection[str]) -> None:
+    """`arguments` are the constructor's, and `learnt` the names of the weights with gradients."""
     given = [value for value in tree_leaves(arguments) if isinstance(value, float)]
     for weight in weights:
         if _holds_codes(weight.value) or not is_constant(weight.value):
@@ -47,7 +48,9 @@ def perturb(weights: list[Weight], arguments: list[Any]) -> None:
         # A solution may well keep a constructor's argument as a plain number.
         first = sample(weight.value)[0]
         from_argument = any(math.isclose(first, number, rel_tol=1e-6) for number in given)
-        if sum([weight.value.numel() == 1, from_argument, first not in (0, 1)]) < 2:
+        if weight.name in learnt and weight.value.numel() > 1 and 0 < abs(first) <= _TINY:
+            weight.value, weight.perturbed = _varied(weight.value.sign() * _BIAS_SIZE), True
+        elif sum([weight.value.numel() == 1, from_argument, first not in (0, 1)]) < 2:
             weight.value, weight.perturbed = _varied(weight.value), True
 
 

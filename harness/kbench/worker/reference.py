@@ -41,13 +41,13 @@ class ReferenceHost(ModelHost):
         model, slots = self._draft.model, self._draft.slots()
         tensors = {name: slot.tensor for name, slot in slots.items()}
         weights = list(offer.weights_of(slots, self._given_weights(command.init, tensors)))
+        learnt = {n for n, x in tensors.items() if isinstance(x, nn.Parameter) and x.requires_grad}
         if command.perturb_seed is not None:
             setup.seed(command.perturb_seed)
-            offer.perturb(weights, self._init_arguments)
+            offer.perturb(weights, self._init_arguments, learnt)
             call = functools.partial(self._trial_call, model, command)
             with whose(user=True):
                 weights = offer.quantised(model, slots, weights, call)
-        learnt = {n for n, x in tensors.items() if isinstance(x, nn.Parameter) and x.requires_grad}
         in_cudnn = [x for x in model.modules() if isinstance(x, _ConvNd | nn.RNNBase)]
         rounded = {id(x) for module in in_cudnn for x in module.parameters()}
         return m.Described(

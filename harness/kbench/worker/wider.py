@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_leaves
 from kbench.protocol.layout import strided_copy, write
 from kbench.protocol.messages import Rescaling, Stretch
 from kbench.worker import setup, stretches
-from kbench.worker.random_functions import NORMAL, UNIFORM, is_random
+from kbench.worker.random_functions import NORMAL, REAL, UNIFORM, is_random
 
 _OUTLIER_SHARE, _OUTLIER_SIZE = 1 / 1024, 128  # Large enough for exp to overflow in float32.
 _ENOUGH_OUTLIERS = 256
@@ -91,11 +91,11 @@ class Draws(TorchFunctionMode):
         result = func(*args, **kwargs)
         for change in self._changes.get(len(self.kinds), ()):
             CHANGES[change](result)
-        if self._stretch and name not in NORMAL + UNIFORM:
+        if self._stretch and name not in REAL:
             call = (name, args, kwargs)
             self.stretched |= stretches.of_discrete_values(result, self._stretch, seed, *call)
         elif self._stretch:
-            bounded = name in UNIFORM and len(self.kinds) not in self._unbounded
+            bounded = name not in NORMAL and len(self.kinds) not in self._unbounded
             self.stretched |= stretches.of_real_numbers(
                 result, self._stretch, seed, bounded=bounded
             )

@@ -64,7 +64,7 @@ class Checks:
         self.signed: dict[str, Check] = {}  # The check with mixed signs that the reference takes.
         self.stock: dict[str, tuple[Call, Call]] = {}  # Both sides' claims.
         self.call_bytes: dict[str, int] = {}  # Of all the tensors that go in and come out.
-        self._widenable: dict[str, tuple[int, ...]] = {}
+        self._widenable: dict[str, tuple[tuple[int, ...], bool]] = {}  # With `has_range`.
         self._reruns = Reruns(problem, last_resort=last_resort)
         self._diagnosis = Diagnosis(problem, self._reruns, solution)
         self._reference, self._policy = problem.reference, problem.setting.policy
@@ -169,7 +169,7 @@ class Checks:
         inputs = self.problem.draw(
             check.shape, self.seed, label, check.changes, forward_only=forward_only
         )
-        self._widenable.setdefault(check.shape.name, inputs.widenable)
+        self._widenable.setdefault(check.shape.name, (inputs.widenable, inputs.has_range))
         if length := self.problem.sequence_length:
             if len(self._earlier) >= length or check.shape != self.last_shape:
                 self.start_anew()
@@ -240,12 +240,9 @@ class Checks:
         assert check.widening
         name, widening = check.shape.name, check.widening
         signs = self.signed[name].changes if name in self.signed else ()
-        positions = self._widenable[name]
+        positions, has_range = self._widenable[name]
         if widening in STRETCHES:
-            unbounded = signs[0][1] if signs else ()
-            self._run(replace(check, changes=((widening, unbounded),)))
-            if self.case(check).result == "skipped":
-                self._run(replace(check, changes=((STRETCHES[widening], unbounded),)))
+            self._stretch(check, signs[0][1] if signs else (), has_range=has_range)
         elif widening == "running statistics" and not self._keeps_statistics(check):
             self.skip(check, "the reference keeps none")
         elif widening not in (SIGNS, *RESCALINGS):
@@ -256,6 +253,15 @@ class Checks:
             self._mix_signs(check, positions)
         else:
             self._run(replace(check, changes=(*signs, (widening, positions))))
+
+    def _stretch(self, check: Check, unbounded: tuple[int, ...], *, has_range: bool) -> None:
+        """The boldest form that the reference takes. Gates above 1 may make it diverge, where
+        gates near 1 do not."""
+        assert check.widening
+        for positions in dict.fromkeys([unbounded, () if has_range else unbounded]):
+            for stretch in (check.widening, STRETCHES[check.widening]):
+                if self.case(check).result == "skipped":
+                    self._run(replace(check, changes=((stretch, positions),)))
 
     def _keeps_statistics(self, check: Check) -> bool:
         return self._reference.weights(check.shape.init).described.has_statistics

@@ -54,6 +54,7 @@ class Inputs:
     fixed: bool = False
     homes: tuple[Home, ...] = ()
     stretched: bool = False
+    has_range: bool = False
     seed: int = WEIGHT_SEED  # Of the random numbers that the call itself draws.
     label: str = ""  # From which its seed was derived.
     differentiate: bool = False
@@ -64,7 +65,7 @@ class Inputs:
     @classmethod
     def of(cls, weights: Weights, drawn: Drawn, tensors: list[Tensor]) -> "Inputs":
         facts = (tuple(drawn.widenable), drawn.fixed, tuple(drawn.homes), drawn.stretched)
-        return cls(weights, drawn.template, tensors, *facts)
+        return cls(weights, drawn.template, tensors, *facts, drawn.has_range)
 
     def arguments(self, places: list[Layout]) -> Arguments:
         """`places` are where the worker finds `all_tensors`, or `tensors` alone."""
