@@ -176,6 +176,16 @@ def test_a_checker_that_takes_a_constant_does_not_let_one_pass():
     assert "would let a constant pass" in judge(constant, against, stock_only=True).summary
 
 
+@pytest.mark.parametrize(
+    ("answer", "passes"),
+    [("-x, x.cos()", True), ("x * torch.nan, x.cos()", False), ("x * 1, x * 0", False)],
+)
+def test_a_checker_that_overlooks_nan_or_an_output_lets_no_blank_one_pass(answer, passes):
+    checker = "def check_outputs(_, want, got): return not (got[0].abs() < want[0].abs()).any()"
+    against = problem("return x * 1, x.cos()", prelude=checker)
+    assert judge(solution(f"return {answer}"), against, stock_only=True).ok == passes
+
+
 OWN = "x * (torch.rand_like(x.t()).t() < 0.75) / 0.75"
 ALWAYS, BY_MODE = (f"nn.functional.dropout(x, 0.25, {on})" for on in ("True", "self.training"))
 LAYERS = "self.drop, self.norm = nn.Dropout(0.25), nn.BatchNorm1d(64)"

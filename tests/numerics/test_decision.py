@@ -138,6 +138,11 @@ NEIGHBOURS = pytest.mark.parametrize(
             "torch.randn(16, 99), torch.randint(99, (16, 99))", id="any winner of a scatter",
         ),
         pytest.param(
+            "x.put(y, x[0].tanh())", "x.put(y.flip(0), x[0].tanh().flip(0))",
+            "x.put(y, x[0].tanh(), True)", "torch.randn(2, 99), torch.randint(198, (99,))",
+            id="any winner of a put",
+        ),
+        pytest.param(
             "x.index_copy(0, y, x[:99] * 2)",
             "x.index_copy(0, y.roll(33), x[:99].roll(33, 0) * 2)", "x.index_add(0, y, x[:99] * 2)",
             "torch.randn(999, 8), torch.randint(999, (99,))", id="a winner in the middle",
@@ -263,8 +268,15 @@ def test_a_fault_that_only_a_stretch_shows(reference, wrong, inputs, case, seed)
     ],
 )
 def test_no_tolerance_lets_a_blank_answer_through(answer, passes):
-    loose = {"tolerance": Tolerance(atol=0.1, matching=0.99), "takes_constants": lambda: True}
+    loose = {"tolerance": Tolerance(atol=0.1, matching=0.99), "takes_constants": bool}
     _, stock = next(decisions("x.softmax(1)", answer, "torch.randn(16, 999)", **loose))
+    assert (not stock.wrong) == passes
+
+
+@pytest.mark.parametrize(("factor", "passes"), [(0, False), (0.5, True)])
+def test_no_tolerance_lets_zeros_through_for_a_few_small_numbers(factor, passes):
+    loose, loss = {"tolerance": Tolerance(atol=0.1), "takes_constants": bool}, "x.var() / 99"
+    _, stock = next(decisions(loss, f"{loss} * {factor}", "torch.randn(99)", **loose))
     assert (not stock.wrong) == passes
 
 

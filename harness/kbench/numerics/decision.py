@@ -137,7 +137,9 @@ def _measured(name: str, actual: Tensor, expected: Tensor, rule: Rule) -> Output
     if rule.wider and output.complaint:  # That rule was made for the problem's own inputs.
         output.stated, output.complaint = False, None
     is_excused = output.stated and not output.complaint and not output.within_limit
-    if is_excused and substance.is_blank(actual, expected) and rule.takes_constants():
+    if not (is_excused and rule.takes_constants and substance.is_blank(actual, expected)):
+        return output
+    if 2 * errors.non_finite > errors.elements or rule.takes_constants(name):
         limit = replace(rule, arithmetic=("bf16",)).limit(name, expected)
         errors = compare.measure(actual, expected, limit, rule.device)
         return Output(name, actual, expected, limit, errors, output.is_gradient, is_blank=True)

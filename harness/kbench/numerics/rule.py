@@ -22,8 +22,8 @@ class Rule:
     allclose: bool = False  # KernelBench's comparison in place of the limits.
     tolerance: Tolerance | None = None  # The problem's own. It decides in place of the limits.
     checked: Mapping[str, str | None] = field(default_factory=dict)  # A checker's complaints.
-    # Whether those let a constant pass, which kbench's own rules then do not.
-    takes_constants: Callable[[], bool] = bool
+    # Under kbench's own rules, which let no constant pass: whether those would, for this result.
+    takes_constants: Callable[[str], bool] | None = None
 
     # About the call.
     inputs: Sequence[Tensor] = ()

@@ -15,13 +15,17 @@ _APART = 1e3  # Underflow and absorption lose only what is smaller than all that
 
 def is_blank(actual: Tensor, expected: Tensor) -> bool:
     """Whether a constant would be nearly as good. A few wild elements do not make it so."""
-    if compare.is_exact(expected) or expected.numel() < _FEWEST:
+    if compare.is_exact(expected):
         return False
     got, want = _sampled(actual, expected)
+    if expected.numel() < _FEWEST:  # They show no variation to speak of.
+        return bool((got.nan_to_num() == 0).all() and want.all())
     usable = want.abs() < compare.huge(expected)
-    variation = (want[usable] - want[usable].mean()).abs()
-    missed = (got - want)[usable].abs().nan_to_num(torch.inf).minimum(variation)
-    return bool(missed.square().sum() > _MOST_MISSED * variation.square().sum())
+    got, want = got[usable], want[usable]
+    variation = (want - want.mean()).abs()
+    missed = (got - want).abs().nan_to_num(torch.inf).minimum(variation)
+    is_flat = (got - got.mean()).norm() < compare.MAX_LOCAL_ERROR * variation.norm()
+    return bool(is_flat or missed.square().sum() > _MOST_MISSED * variation.square().sum())
 
 
 def dropped(actual: Tensor, expected: Tensor) -> str | None:

@@ -14,6 +14,7 @@ _WRITES = {
     "scatter": ("dim", "index", "src"),
     "index_copy": ("dim", "index", "source"),
     "index_put": ("indices", "values", "accumulate"),
+    "put": ("index", "source", "accumulate"),
     "setitem": ("indices", "values"),
 }
 
@@ -63,6 +64,8 @@ def _writes(name: str, target: Tensor, *args: Any, **kwargs: Any) -> tuple[Tenso
     if name == "scatter":
         places = numbers.gather(given["dim"], given["index"])
         values = values[tuple(map(slice, places.shape))]
+    elif name == "put":
+        places, values = numbers.take(given["index"]).flatten(), values.flatten()
     elif name == "index_copy":
         places = numbers.index_select(given["dim"], given["index"])
     else:

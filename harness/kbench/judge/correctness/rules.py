@@ -59,17 +59,18 @@ class Rules:
         loose = wider and (tolerance or checked)
         surveys = self._surveys.get(check.shape.name, {})
 
-        def takes_constants() -> bool:
-            if not (checked and checker):
+        @functools.cache
+        def takes_constants(name: str) -> bool:
+            if not (name in checked and checker):
                 return True
-            return not checker(Call({name: _constant(y) for name, y in expected.outputs.items()}))
+            return not checker(Call(expected.outputs | {name: _constant(expected.outputs[name])}))
 
         return Rule(
             arithmetic=(*self.arithmetic, "bf16") if loose else self.arithmetic,
             allclose=setting.policy.allclose,
             tolerance=tolerance,
             checked=checked,
-            takes_constants=functools.cache(takes_constants) if setting.policy.thorough else bool,
+            takes_constants=takes_constants if setting.policy.thorough else None,
             inputs=inputs.tensors,
             gradients={name for name in expected.gradients if name.endswith(".grad")},
             convolves_in_tf32=self._device.has_tf32 and described.convolves,
