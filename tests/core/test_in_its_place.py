@@ -57,6 +57,40 @@ def test_codes_and_tables_fill_a_solutions_empty_buffers_but_not_its_own_tables(
     assert judge(own, against).ok
 
 
+def buffer(name, size, kind="float32", value=0):
+    return f"self.{name} = nn.Buffer(torch.full({size}, {value}, dtype=torch.{kind}))\n"
+
+
+CODES = buffer("q", (64,), "uint8")
+TABLE = f"{CODES}self.table = torch.linspace(-1, 1, 16)"
+
+
+@pytest.mark.parametrize(
+    ("init", "forward", "old", "new"),
+    [
+        (TABLE, "x * self.table[self.q.long()]", "long()", "long() & 7"),
+        (TABLE, "x * self.table.gather(0, self.q.long())", "long()", "long() & 7"),
+        (TABLE, "x * self.table[self.q.long() * 15]", "* 15", "* 0"),
+        (CODES + buffer("z", (), "int64"), "x * (self.q.float() - self.z)", "- self.z", ""),
+        (CODES + buffer("bits", (), "int64", 4), "x * self.q / (self.bits == 4)", "x *", "-x *"),
+        (buffer("shift", (64,)), "x + self.shift", "+ self.shift", "* 1"),
+        (buffer("gain", (64,), value=1), "x * self.gain", "self.gain", "1"),
+    ],
+)  # fmt: skip
+def test_a_constant_buffer_gets_all_the_values_that_its_use_allows(init, forward, old, new):
+    against = problem(f"return {forward}", init=init)
+    assert judge(solution(f"return {forward}", init=init), against).ok
+    wrong = solution(f"return {forward.replace(old, new)}", init=init)
+    assert judge(wrong, against).status == "incorrect"
+
+
+@pytest.mark.parametrize("update", ["self.h = self.h + x[0]", "self.h += x[0]"])
+def test_a_buffer_of_state_keeps_its_start(update):
+    against = problem(f"{update}\nreturn x * self.h", init=buffer("h", (64,)))
+    own = solution("self.n = self.n + x[0]\nreturn x * self.n", init="self.n = 0")
+    assert judge(own, against).ok
+
+
 def test_a_layer_scale_that_starts_near_zero_hides_no_branch():
     init = "self.gain = nn.Parameter(torch.full((64,), 1e-6))"
     forward = "return x + self.gain * x.flip(0).sin()"

@@ -7,19 +7,21 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from kbench.numerics import compare
+from kbench.worker.weights import named_tensors
 
-Call = tuple[Mapping[str, Tensor], Callable[[], object]]
-"""A model's tensors by their names, and its forward pass."""
+Call = tuple[nn.Module, Callable[[], object]]
+"""A model, and its forward pass."""
 
 _TAKES_BITS = re.compile(
     r"bitwise_\w+|__i?(and|[lr]shift)__|remainder|fmod|floor_divide|.*int[48].*"
 )
 _UNPACKED = 8  # Any type of codes has at least so many.
+_KEEPS_VALUES = ("_to_copy", "clone")
 
 
 def draw(
@@ -28,30 +30,33 @@ def draw(
     call: Callable[[dict[str, Tensor]], Call],
 ) -> dict[str, Tensor]:
     """Values for some of `wanted` and `scales`. None, unless the results stay finite with them."""
-    tensors, forward = call(dict(wanted))
-    with _Uses({name: tensors[name] for name in (*wanted, *scales)}) as watch:
+    model, forward = call(dict(wanted))
+    before = named_tensors(model)
+    with _Uses({name: before[name] for name in (*wanted, *scales)}) as watch:
         usual = _not_finite(forward())
-    read = {name: uses for name, uses in watch.uses.items() if "state" not in uses}
-    if not read.keys() & wanted.keys():
-        return {}
-    for whole_range in (True, False):
-        values = {n: _drawn(x, read[n], whole_range) for n, x in wanted.items() if n in read}
-        values |= {name: x for name, x in scales.items() if "state" not in watch.uses[name]}
+    kept = {name for name, x in named_tensors(model).items() if x is before.get(name)}
+    read = {n: uses for n, uses in watch.uses.items() if "state" not in uses and n in kept}
+    for whole_range in (True, False) if read else ():
+        values = {name: x for name, x in scales.items() if name in read}
+        for name in filter(read.get, wanted):
+            values[name] = _drawn(wanted[name], read[name], watch.ends.get(name), whole_range)
         with contextlib.suppress(IndexError, ValueError, AssertionError):
             if _not_finite(call(values)[1]()) <= usual:
                 return values
     return {}
 
 
-def _drawn(x: Tensor, uses: set[str], whole_range: bool) -> Tensor:
+def _drawn(x: Tensor, uses: set[str], end: int | None, whole_range: bool) -> Tensor:
+    """`end` is that of an index."""
     if x.is_floating_point() and x.dtype != torch.float4_e2m1fn_x2:
         return torch.randn(x.shape, device=x.device).to(x.dtype)
-    if x.dtype == torch.bool or "index" in uses:
-        return torch.randint(2, x.shape, device=x.device).to(x.dtype)
+    if x.dtype == torch.bool or end:
+        most = 2 if x.dtype == torch.bool else torch.iinfo(x.dtype).max + 1
+        return torch.randint(min(end or most, most), x.shape, device=x.device).to(x.dtype)
     if x.is_floating_point() or (whole_range and (x.itemsize == 1 or "bits" in uses)):
         bits = torch.randint(256, (x.nbytes,), dtype=torch.uint8, device=x.device)
         return bits.view(x.dtype).view(x.shape)
-    return torch.randint(_UNPACKED, x.shape, device=x.device).to(x.dtype)
+    return torch.randint(int(x.numel() == 1), _UNPACKED, x.shape, device=x.device).to(x.dtype)
 
 
 def _not_finite(result: object) -> int:
@@ -64,8 +69,10 @@ class _Uses(TorchDispatchMode):
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         super().__init__()
         self.uses = defaultdict[str, set[str]](set)
+        self.ends: dict[str, int] = {}  # Of those that serve as an index.
         self._own = {x.untyped_storage(): name for name, x in tensors.items()}
         self._carried = {storage: {name} for storage, name in self._own.items()}
+        self._unchanged = set(self._own)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -79,14 +86,22 @@ class _Uses(TorchDispatchMode):
                 if argument.is_write and storage in self._own:
                     self.uses[self._own[storage]].add("state")
                 for name in list(self._carried.get(storage, ())):
-                    self._follow(name, func, argument.name, result)
+                    if argument.name in ("index", "indices", "repeats", "offsets"):
+                        is_plain = storage in self._unchanged and argument.name.startswith("ind")
+                        end = _length(func, args, storage) if is_plain else 2
+                        self.ends[name] = min(self.ends.get(name, end), end)
+                        self.uses[name].add("index")
+                    else:
+                        self._follow(name, func, result)
+                if storage in self._unchanged and func._opname in _KEEPS_VALUES:
+                    self._unchanged.add(result.untyped_storage())
+                elif argument.is_write:
+                    self._unchanged.discard(storage)
         return result
 
-    def _follow(self, name: str, func: Any, role: str, result: object) -> None:
+    def _follow(self, name: str, func: Any, result: object) -> None:
         if func is torch.ops.aten._local_scalar_dense.default:
             self.uses[name].add("state")
-        elif role in ("index", "indices", "repeats", "offsets"):
-            self.uses[name].add("index")
         elif func is torch.ops.aten.view.dtype or _TAKES_BITS.fullmatch(func._opname):
             self.uses[name].add("bits")
         else:
@@ -95,6 +110,19 @@ class _Uses(TorchDispatchMode):
                     self.uses[name].add("number")
                 elif y.dtype != torch.bool:
                     self._carried.setdefault(y.untyped_storage(), set()).add(name)
+
+
+def _length(func: Any, args: Any, index: torch.UntypedStorage) -> int:
+    """Of the axis that an operator indexes. Where that is not plain, 2 is the usual least."""
+    match func._opname:
+        case "embedding":
+            return len(args[0])
+        case "index_select" | "gather":
+            return int(args[0].shape[args[1]])
+        case "index" if all(x is None or x.dtype != torch.bool for x in args[1]):
+            axes = zip(args[0].shape, args[1], strict=False)
+            return int(min(n for n, x in axes if x is not None and x.untyped_storage() is index))
+    return 2
 
 
 def _tensors(tree: object) -> list[Tensor]:

@@ -18,7 +18,7 @@ from kbench.worker.weights import Weight
 
 _BIAS_SIZE = 0.1
 _TINY = 1e-4  # A layer scale starts below this, and hides its whole branch until it is trained.
-_FEWEST_CODES = 8  # Fewer whole numbers are sizes or counters.
+_FEWEST_CODES = 8  # Fewer are sizes or settings, apart from the zero point beside codes.
 
 
 def weights_of(slots: Mapping[str, Slot], given: Mapping[str, Tensor]) -> Iterator[Weight]:
@@ -54,14 +54,14 @@ def perturb(weights: list[Weight], arguments: list[Any], learnt: Collection[str]
             weight.value, weight.perturbed = _varied(weight.value), True
 
 
-def quantised(
+def with_placeholders(
     model: nn.Module,
     slots: Mapping[str, Slot],
     weights: list[Weight],
     call: Callable[[Mapping[str, Tensor]], codes.Call],
 ) -> list[Weight]:
-    """`weights`, with random values for the placeholders of each layer that a checkpoint would
-    fill with codes. `call` prepares a call of a copy of the model with other values."""
+    """`weights`, with random values for the constant buffers that a checkpoint would fill, such as
+    codes and their scales. `call` prepares a call of a copy of the model with other values."""
     offered = {weight.name: weight for weight in weights}
     saved, shapes = _saved(model), {p.shape for p in model.parameters() if p.dim() > 1}
     empty = {
@@ -69,20 +69,23 @@ def quantised(
         for name, slot in slots.items()
         if name in saved and slot.is_placeholder and not getattr(offered.get(name), "perturbed", 0)
     }
-    wanted = {
-        name: torch.zeros_like(x) if slots[name].blank else x
+    coded = {
+        name.rpartition(".")[0]
         for name, x in empty.items()
         if _holds_codes(x) and x.numel() >= _FEWEST_CODES
         if x.dtype != torch.bool or x.shape in shapes  # Any other mask is no weight.
     }
-    if not wanted:
+    wanted, scales = dict[str, Tensor](), dict[str, Tensor]()
+    for name, x in empty.items():
+        is_blank, is_large = slots[name].blank, x.numel() >= _FEWEST_CODES
+        is_coded, first = name.rpartition(".")[0] in coded, 0 if is_blank else sample(x)[0]
+        if not _holds_codes(x):
+            if is_coded or (is_large and first in (0, 1)):
+                scales[name] = _varied(torch.ones_like(x) if is_blank else x)
+        elif is_coded and (x.shape in shapes if x.dtype == torch.bool else is_large or not first):
+            wanted[name] = torch.zeros_like(x) if is_blank else x
+    if not (wanted or scales):
         return weights
-    layers = {name.rpartition(".")[0] for name in wanted}
-    scales = {
-        name: _varied(torch.ones_like(x) if slots[name].blank else x)
-        for name, x in empty.items()
-        if not _holds_codes(x) and name.rpartition(".")[0] in layers
-    }
     known = {name: weight.value for name, weight in offered.items() if weight.perturbed}
     for name, value in codes.draw(wanted, scales, lambda values: call(known | values)).items():
         offered[name] = Weight(name, value, sample(slots[name].tensor), perturbed=True)

@@ -47,7 +47,7 @@ class ReferenceHost(ModelHost):
             offer.perturb(weights, self._init_arguments, learnt)
             call = functools.partial(self._trial_call, model, command)
             with whose(user=True):
-                weights = offer.quantised(model, slots, weights, call)
+                weights = offer.with_placeholders(model, slots, weights, call)
         in_cudnn = [x for x in model.modules() if isinstance(x, _ConvNd | nn.RNNBase)]
         rounded = {id(x) for module in in_cudnn for x in module.parameters()}
         return m.Described(
@@ -84,7 +84,7 @@ class ReferenceHost(ModelHost):
         drawn, inputs = self._source.draw(m.Draw(arguments=command.arguments, seed=0))
         setup.seed(command.perturb_seed or 0)
         args, kwargs = Template.load(drawn.template).fill(inputs)
-        return named_tensors(model), lambda: (
+        return model, lambda: (
             [y for _, y in flatten(model(*args, **kwargs))],
             inputs,
         )
