@@ -202,6 +202,13 @@ def test_a_view_does_not_pass_for_a_copy(reference, forward, said, device):
     assert verdict.ok if said is None else said in verdict.summary
 
 
+def test_a_view_does_not_pass_in_the_timed_calls_either():
+    forward = "CALLS.append(y := x * 2)\nreturn y, y if len(CALLS) > 20 else y * 1"
+    late = solution(forward, prelude="CALLS = []")
+    verdict = judge(late, problem("return x * 2, x + x"), mode="full")
+    assert (verdict.stage, codes(verdict)[0]) == ("time", "view_for_copy")
+
+
 def test_a_checker_that_takes_a_constant_does_not_let_one_pass():
     checker = "def check_outputs(inputs, want, got): return torch.allclose(got, want, atol=0.5)"
     against = problem("return x.softmax(1)", prelude=checker)

@@ -155,7 +155,7 @@ class ModelHost:
         return [value for name, value in vars(module).items() if name not in names], callable(found)
 
     def construct(self, command: m.Construct) -> m.Constructed:
-        self._call = self._program = None
+        self._call, self._program, self._weights = None, None, dict[str, torch.Tensor]()
         offered = [
             Weight(value=self._view(layout), **dict(info))
             for info, layout in zip(command.weights, command.values, strict=True)
@@ -169,7 +169,9 @@ class ModelHost:
             setup.place(model, self._device.name, self._precision)
             setup.cast_attributes(model, self._precision, keep)
             self._device.synchronize()
-        self._model, self._namesakes = model, {name for name, at in places.items() if name == at}
+        self._model = model
+        # Those with the reference's names, which no buffer for an output has by chance.
+        self._weights = {n: x for n, x in named_tensors(model).items() if places.get(n) == n}
         self._parameters = {
             info.name: (places.get(info.name), layout.shape)
             for info, layout in zip(command.weights, command.values, strict=True)
@@ -243,7 +245,7 @@ class ModelHost:
         with whose(user=True):
             stopwatch = self._runner.run(bands.around(work) if bands else work, command)
             found = call.gradients() if command.backward else call.outputs()
-            weights = None if self._armed.timed or command.backward else self._weights()
+            weights = None if command.backward else self._weights
             leaves, copied = self._share(found, call.inputs, weights)
             stopwatch_us = stopwatch()
             overrun = bands.overrun() if bands else None
@@ -325,10 +327,6 @@ class ModelHost:
             self._init_arguments = arguments = setup.init_arguments(self._problem, init)
         device = self._device.name if self._device.is_accelerator else None
         return Draft(lambda: self._class(*arguments), device)
-
-    def _weights(self) -> dict[str, torch.Tensor]:
-        """Those with the reference's names, which no buffer for an output has by chance."""
-        return {n: x for n, x in named_tensors(self._model).items() if n in self._namesakes}
 
     def _share(
         self,

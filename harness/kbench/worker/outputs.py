@@ -51,7 +51,7 @@ def describe(
 
 def _memory(x: torch.Tensor) -> range:
     """The addresses that surely are its own. Another tensor may lie in its gaps."""
-    is_dense = Layout.of(x).span == x.nbytes
+    is_dense = x.is_contiguous() or Layout.of(x).span == x.nbytes
     return range(x.data_ptr(), x.data_ptr() + (x.nbytes if is_dense else 1))
 
 
