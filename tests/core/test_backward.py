@@ -289,3 +289,21 @@ def test_training_updates_the_running_statistics(momentum, said, device):
         "return self.bn(x)", init=f"self.bn = nn.BatchNorm1d(64, momentum={momentum})"
     )
     assert f"is {said}" in judge(source, against, backward=True, device=device).summary
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        "self.mean.lerp_(x.detach().mean(0), 0.1)",
+        "self.mean = 0.9 * self.mean + 0.1 * x.detach().mean(0)",
+        "nn.functional.batch_norm(x, self.mean, torch.ones(64), training=True)",
+    ],
+)
+def test_a_statistic_of_any_name_must_be_updated(update):
+    init = "self.mean = nn.Buffer(torch.zeros(64))"
+    against = problem(f"{update}\nreturn x * 2", init=init)
+    right, idle = (
+        judge(solution(f"{line}return x + x", init=init), against, backward=True)
+        for line in ("self.mean.mul_(0.9).add_(x.detach().mean(0) / 10)\n", "")
+    )
+    assert right.ok and "`mean` is not updated" in idle.summary

@@ -67,6 +67,7 @@ class Setting:
             init=init,
             perturb_seed=derive(self.problem.sha256, "weights") if self.policy.thorough else None,
             arguments=self.arguments(next(s for s in shapes if s.init == init), device),
+            backward=self.backward,
         )
 
     def completed(self, inputs: Inputs, seed: int, *, is_random: bool) -> Inputs:

@@ -160,6 +160,7 @@ class WeightInfo(Message):
     perturbed: bool = False
     parameter: bool = False
     table: bool = False  # Any constructor can work it out, so it only fills a placeholder.
+    statistic: bool = False  # Training updates it in the forward pass.
 
 
 class Construct(Command):
@@ -390,6 +391,7 @@ class Describe(Command):
     init: dict[str, Any] = {}
     perturb_seed: int | None = None
     arguments: dict[str, Any] = {}  # Of `get_inputs`, for a call that shows what a weight is for.
+    backward: bool = False
 
 
 class Described(Message):

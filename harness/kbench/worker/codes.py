@@ -28,22 +28,29 @@ def draw(
     wanted: Mapping[str, Tensor],
     scales: dict[str, Tensor],
     call: Callable[[dict[str, Tensor]], Call],
-) -> dict[str, Tensor]:
-    """Values for some of `wanted` and `scales`. None, unless the results stay finite with them."""
+) -> tuple[dict[str, Tensor], set[str]]:
+    """Values for some of `wanted` and `scales`: none, unless the results stay finite with them.
+    And the names of those that the call changes."""
+    if not (wanted or scales):
+        return {}, set()
     model, forward = call(dict(wanted))
     before = named_tensors(model)
-    with _Uses({name: before[name] for name in (*wanted, *scales)}) as watch:
+    starts = {name: before[name].clone() for name in (*wanted, *scales)}
+    with _Uses({name: before[name] for name in starts}) as watch:
         usual = _not_finite(forward())
     kept = {name for name, x in named_tensors(model).items() if x is before.get(name)}
-    read = {n: uses for n, uses in watch.uses.items() if "state" not in uses and n in kept}
+    # Batch norm's schema does not say that it writes its statistics, so the values are compared.
+    changed = {n for n, x in starts.items() if n not in kept or not compare.identical(x, before[n])}
+    changed |= {name for name, uses in watch.uses.items() if "write" in uses}
+    read = {n: uses for n, uses in watch.uses.items() if "item" not in uses and n not in changed}
     for whole_range in (True, False) if read else ():
         values = {name: x for name, x in scales.items() if name in read}
         for name in filter(read.get, wanted):
             values[name] = _drawn(wanted[name], read[name], watch.ends.get(name), whole_range)
         with contextlib.suppress(IndexError, ValueError, AssertionError):
             if _not_finite(call(values)[1]()) <= usual:
-                return values
-    return {}
+                return values, changed
+    return {}, changed
 
 
 def _drawn(x: Tensor, uses: set[str], end: int | None, whole_range: bool) -> Tensor:
@@ -84,7 +91,7 @@ class _Uses(TorchDispatchMode):
             value = args[position] if position < len(args) else (kwargs or {}).get(argument.name)
             for storage in (x.untyped_storage() for x in _tensors(value)):
                 if argument.is_write and storage in self._own:
-                    self.uses[self._own[storage]].add("state")
+                    self.uses[self._own[storage]].add("write")
                 for name in list(self._carried.get(storage, ())):
                     if argument.name in ("index", "indices", "repeats", "offsets"):
                         is_plain = storage in self._unchanged and argument.name.startswith("ind")
@@ -101,7 +108,7 @@ class _Uses(TorchDispatchMode):
 
     def _follow(self, name: str, func: Any, result: object) -> None:
         if func is torch.ops.aten._local_scalar_dense.default:
-            self.uses[name].add("state")
+            self.uses[name].add("item")
         elif func is torch.ops.aten.view.dtype or _TAKES_BITS.fullmatch(func._opname):
             self.uses[name].add("bits")
         else:

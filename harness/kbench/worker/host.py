@@ -32,7 +32,6 @@ from kbench.worker import (
     tuning,
 )
 from kbench.worker.call import Call, Program
-from kbench.worker.dropout import STATISTICS
 from kbench.worker.errors import BuildFailed, whose
 from kbench.worker.flow import Flow
 from kbench.worker.origin import Origins
@@ -180,7 +179,7 @@ class ModelHost:
         self._statistics = {
             w.name: (places.get(w.name), w.value.to(setup.CASTS.get(self._precision), copy=True))
             for w in offered
-            if w.name.endswith(STATISTICS) and w.value.is_floating_point()
+            if w.statistic and w.value.is_floating_point()
         }
         self._program = Program.of(model, model, self._parameters, self._statistics)
         missing = [w.name for w in offered if w.name not in places and not w.table]

@@ -26,15 +26,16 @@ def weights_of(slots: Mapping[str, Slot], given: Mapping[str, Tensor]) -> Iterat
     for name, slot in slots.items():
         tensor, values = slot.tensor, sample(slot.tensor)
         noisy = len(set(values)) > max(len(values) // 2, 2) and all(map(math.isfinite, values))
+        statistic = name.endswith(STATISTICS)
         if name in given:
-            yield Weight(name, given[name], values, perturbed=True)
+            yield Weight(name, given[name], values, perturbed=True, statistic=statistic)
         elif (
             isinstance(tensor, nn.Parameter)
             or slot.random
-            or name.endswith(STATISTICS)
+            or statistic
             or (noisy and tensor.is_floating_point() and not slot.blank)
         ):
-            yield Weight(name, tensor.detach(), values, perturbed=False)
+            yield Weight(name, tensor.detach(), values, perturbed=False, statistic=statistic)
         elif tensor.dtype != torch.bool and _holds_codes(tensor) and not slot.is_placeholder:
             yield Weight(name, tensor.detach(), values, perturbed=False, table=True)
 
@@ -59,9 +60,14 @@ def with_placeholders(
     slots: Mapping[str, Slot],
     weights: list[Weight],
     call: Callable[[Mapping[str, Tensor]], codes.Call],
+    *,
+    training: bool,
 ) -> list[Weight]:
     """`weights`, with random values for the constant buffers that a checkpoint would fill, such as
-    codes and their scales. `call` prepares a call of a copy of the model with other values."""
+    codes and their scales. In `training`, those that a call changes are running statistics.
+
+    `call` prepares a call of a copy of the model with other values.
+    """
     offered = {weight.name: weight for weight in weights}
     saved, shapes = _saved(model), {p.shape for p in model.parameters() if p.dim() > 1}
     empty = {
@@ -75,20 +81,26 @@ def with_placeholders(
         if _holds_codes(x) and x.numel() >= _FEWEST_CODES
         if x.dtype != torch.bool or x.shape in shapes  # Any other mask is no weight.
     }
-    wanted, scales = dict[str, Tensor](), dict[str, Tensor]()
+    wanted, scales, plain = (dict[str, Tensor]() for _ in range(3))
     for name, x in empty.items():
         is_blank, is_large = slots[name].blank, x.numel() >= _FEWEST_CODES
         is_coded, first = name.rpartition(".")[0] in coded, 0 if is_blank else sample(x)[0]
         if not _holds_codes(x):
             if is_coded or (is_large and first in (0, 1)):
-                scales[name] = _varied(torch.ones_like(x) if is_blank else x)
+                (scales if is_coded else plain)[name] = _varied(
+                    torch.ones_like(x) if is_blank else x
+                )
         elif is_coded and (x.shape in shapes if x.dtype == torch.bool else is_large or not first):
             wanted[name] = torch.zeros_like(x) if is_blank else x
-    if not (wanted or scales):
-        return weights
     known = {name: weight.value for name, weight in offered.items() if weight.perturbed}
-    for name, value in codes.draw(wanted, scales, lambda values: call(known | values)).items():
-        offered[name] = Weight(name, value, sample(slots[name].tensor), perturbed=True)
+    for whole, real in ((wanted, scales), ({}, plain)):
+        values, changed = codes.draw(whole, real, lambda tried: call(known | tried))
+        for name, value in values.items():
+            offered[name] = Weight(name, value, sample(empty[name]), perturbed=True)
+        for name in changed & real.keys() if training else ():
+            if not slots[name].blank:  # That is a workspace.
+                x = empty[name]
+                offered[name] = Weight(name, x, sample(x), perturbed=False, statistic=True)
     return [offered[name] for name in slots if name in offered]
 
 

@@ -47,7 +47,9 @@ class ReferenceHost(ModelHost):
             offer.perturb(weights, self._init_arguments, learnt)
             call = functools.partial(self._trial_call, model, command)
             with whose(user=True):
-                weights = offer.with_placeholders(model, slots, weights, call)
+                weights = offer.with_placeholders(
+                    model, slots, weights, call, training=command.backward
+                )
         in_cudnn = [x for x in model.modules() if isinstance(x, _ConvNd | nn.RNNBase)]
         rounded = {id(x) for module in in_cudnn for x in module.parameters()}
         return m.Described(
@@ -58,6 +60,7 @@ class ReferenceHost(ModelHost):
                     perturbed=w.perturbed,
                     parameter=w.name in learnt,
                     table=w.table,
+                    statistic=w.statistic,
                 )
                 for w in weights
             ],
@@ -67,7 +70,7 @@ class ReferenceHost(ModelHost):
             convolves=bool(in_cudnn),
             tf32_weights=[name for name, x in tensors.items() if id(x) in rounded],
             has_dropout=dropout.is_in(model),
-            has_statistics=dropout.has_statistics(model),
+            has_statistics=dropout.has_statistics(model) or any(w.statistic for w in weights),
             has_checker=callable(getattr(self._problem, _CHECKER, None)),
         )
 

@@ -25,7 +25,9 @@ class Weight:
     stock: Sample  # Of its value before any perturbation.
     perturbed: bool
     parameter: bool = True
-    table: bool = False  # As in `WeightInfo`.
+    # As in `WeightInfo`:
+    table: bool = False
+    statistic: bool = False
 
 
 Rule = tuple[Sequence[Slot], Callable[[Slot, Weight], bool]]  # Candidates, and a test.
