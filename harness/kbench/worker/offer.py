@@ -69,39 +69,42 @@ def with_placeholders(
     `call` prepares a call of a copy of the model with other values.
     """
     offered = {weight.name: weight for weight in weights}
-    saved, shapes = _saved(model), {p.shape for p in model.parameters() if p.dim() > 1}
-    empty = {
-        name: slot.tensor.detach()
-        for name, slot in slots.items()
-        if name in saved and slot.is_placeholder and not getattr(offered.get(name), "perturbed", 0)
-    }
-    coded = {
-        name.rpartition(".")[0]
-        for name, x in empty.items()
-        if _holds_codes(x) and x.numel() >= _FEWEST_CODES
-        if x.dtype != torch.bool or x.shape in shapes  # Any other mask is no weight.
-    }
-    wanted, scales, plain = (dict[str, Tensor]() for _ in range(3))
-    for name, x in empty.items():
-        is_blank, is_large = slots[name].blank, x.numel() >= _FEWEST_CODES
-        is_coded, first = name.rpartition(".")[0] in coded, 0 if is_blank else sample(x)[0]
-        if not _holds_codes(x):
-            if is_coded or (is_large and first in (0, 1)):
-                (scales if is_coded else plain)[name] = _varied(
-                    torch.ones_like(x) if is_blank else x
-                )
-        elif is_coded and (x.shape in shapes if x.dtype == torch.bool else is_large or not first):
-            wanted[name] = torch.zeros_like(x) if is_blank else x
     known = {name: weight.value for name, weight in offered.items() if weight.perturbed}
+    unfilled = _saved(model) - known.keys()
+    empty = {n: slot for n, slot in slots.items() if n in unfilled and slot.is_placeholder}
+    wanted, scales, plain = _sorted_out(empty, {p.shape for p in model.parameters() if p.dim() > 1})
     for whole, real in ((wanted, scales), ({}, plain)):
         values, changed = codes.draw(whole, real, lambda tried: call(known | tried))
         for name, value in values.items():
-            offered[name] = Weight(name, value, sample(empty[name]), perturbed=True)
+            offered[name] = Weight(name, value, sample(empty[name].tensor), perturbed=True)
         for name in changed & real.keys() if training else ():
-            if not slots[name].blank:  # That is a workspace.
-                x = empty[name]
+            if not empty[name].blank:  # That is a workspace.
+                x = empty[name].tensor.detach()
                 offered[name] = Weight(name, x, sample(x), perturbed=False, statistic=True)
     return [offered[name] for name in slots if name in offered]
+
+
+def _sorted_out(
+    empty: Mapping[str, Slot], matrices: Collection[torch.Size]
+) -> tuple[dict[str, Tensor], dict[str, Tensor], dict[str, Tensor]]:
+    """The codes; values for the real numbers in their layers; and values for those elsewhere."""
+
+    def is_weight(x: Tensor) -> bool:
+        """A mask is one only if it has the shape of one."""
+        return _holds_codes(x) and (x.dtype != torch.bool or x.shape in matrices)
+
+    large = {name for name, slot in empty.items() if slot.tensor.numel() >= _FEWEST_CODES}
+    layers = {name.rpartition(".")[0] for name in large if is_weight(empty[name].tensor)}
+    wanted, scales, plain = (dict[str, Tensor]() for _ in range(3))
+    for name, slot in empty.items():
+        x, beside_codes = slot.tensor.detach(), name.rpartition(".")[0] in layers
+        first = 0 if slot.blank else sample(x)[0]
+        if is_weight(x) and beside_codes and (name in large or not first):
+            wanted[name] = torch.zeros_like(x) if slot.blank else x
+        elif not _holds_codes(x) and (beside_codes or (name in large and first in (0, 1))):
+            value = _varied(torch.ones_like(x) if slot.blank else x)
+            (scales if beside_codes else plain)[name] = value
+    return wanted, scales, plain
 
 
 def _saved(model: nn.Module) -> set[str]:
