@@ -293,7 +293,8 @@ def test_small_ones_pass_a_large_one_only_while_it_is_kept_out_anyway(one_stays)
             leave["late"].set()
         leave["small"].set()
         eventually(lambda: "large" in inside)
-    assert inside[2:] == (["late", "large"] if one_stays else ["large", "late"])
+        assert inside == ["first", "small", *["late"] * one_stays, "large"]
+    assert inside[-1] == ("large" if one_stays else "late")
 
 
 def test_a_neighbour_whose_work_never_drains_is_evicted(monkeypatch):

@@ -147,12 +147,15 @@ NEIGHBOURS = pytest.mark.parametrize(
             "x.index_copy(0, y.roll(33), x[:99].roll(33, 0) * 2)", "x.index_add(0, y, x[:99] * 2)",
             "torch.randn(999, 8), torch.randint(999, (99,))", id="a winner in the middle",
         ),
-        pytest.param(
-            f"{SCORES}.logsumexp(-1)",
-            "((x.float() * 0.1237).bfloat16().float() @ y.float().mT / 0.9896).logsumexp(-1)",
-            f"{SCORES}[..., 1:].logsumexp(-1)",
-            "torch.randn(8, 16, 64).bfloat16(), torch.randn(8, 16, 64).bfloat16()",
-            id="a float32 result of 16-bit inputs",
+        *(
+            pytest.param(
+                f"{SCORES}.logsumexp(-1)",
+                "((x.float() * 0.1237).bfloat16().float() @ y.float().mT / 0.9896).logsumexp(-1)",
+                f"{SCORES}[..., 1:].logsumexp(-1)",
+                f"torch.randn(8, 16, 64).bfloat16(), torch.randn(8, {keys}, 64).bfloat16()",
+                id=f"a float32 result of 16-bit inputs, over {keys} keys",
+            )
+            for keys in (16, 256)  # Few raise the honest error, and many lower the wrong one.
         ),
         pytest.param(
             "x.cumprod(1)", "x.double().cumprod(1).float()",
