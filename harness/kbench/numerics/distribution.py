@@ -36,9 +36,10 @@ def differences(actual: Tensor, expected: Tensor, rounding: float, seed: int) ->
     runs = runs + 2 * rounding * size * torch.randn(runs.shape, generator=chance, dtype=runs.dtype)
     splits, mean = _splits(len(actual), chance), runs.mean(0)
     gaps = splits.float() @ _standardised(runs).float()
-    spread = (runs - mean).square().mean(1)
-    shape = ((runs - mean).abs().mean(1) / spread.sqrt()).nan_to_num()
-    units = torch.nn.functional.normalize(runs - mean)
+    deviations = runs - mean
+    spread = deviations.square().mean(1)
+    shape = (deviations.abs().mean(1) / spread.sqrt()).nan_to_num()
+    units = torch.nn.functional.normalize(deviations)
     # Where many elements share one random number, chance makes two runs more alike.
     alike = (units @ units.T + 1 / (len(runs) - 1)).square()
     statistics = {

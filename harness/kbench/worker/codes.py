@@ -43,7 +43,9 @@ def draw(
     changed = {n for n, x in starts.items() if n not in kept or not compare.identical(x, before[n])}
     changed |= {name for name, uses in watch.uses.items() if "write" in uses}
     read = {n: uses for n, uses in watch.uses.items() if "item" not in uses and n not in changed}
-    for whole_range in (True, False) if read else ():
+    if not read:
+        return {}, changed
+    for whole_range in (True, False) if wanted else (True,):  # Only codes have a narrower one.
         values = {name: x for name, x in scales.items() if name in read}
         for name in filter(read.get, wanted):
             values[name] = _drawn(wanted[name], read[name], watch.ends.get(name), whole_range)
@@ -92,22 +94,26 @@ class _Uses(TorchDispatchMode):
             for storage in (x.untyped_storage() for x in _tensors(value)):
                 if argument.is_write and storage in self._own:
                     self.uses[self._own[storage]].add("write")
+                end = self._end(func, args, argument.name, storage)
                 for name in list(self._carried.get(storage, ())):
-                    if argument.name in ("index", "indices", "repeats", "offsets"):
-                        is_plain = storage in self._unchanged and argument.name.startswith("ind")
-                        end = _length(func, args, storage) if is_plain else 2
-                        self.ends[name] = min(self.ends.get(name, end), end)
-                        self.uses[name].add("index")
-                    else:
-                        self._follow(name, func, result)
+                    self._follow(name, func, end, result)
                 if storage in self._unchanged and func._opname in _KEEPS_VALUES:
                     self._unchanged.add(result.untyped_storage())
                 elif argument.is_write:
                     self._unchanged.discard(storage)
         return result
 
-    def _follow(self, name: str, func: Any, result: object) -> None:
-        if func is torch.ops.aten._local_scalar_dense.default:
+    def _end(self, func: Any, args: Any, role: str, storage: torch.UntypedStorage) -> int | None:
+        """Of the values that an argument may have. None unless it serves as an index."""
+        if role in ("index", "indices") and storage in self._unchanged:
+            return _length(func, args, storage)
+        return 2 if role in ("index", "indices", "repeats", "offsets") else None
+
+    def _follow(self, name: str, func: Any, end: int | None, result: object) -> None:
+        if end is not None:
+            self.ends[name] = min(self.ends.get(name, end), end)
+            self.uses[name].add("index")
+        elif func is torch.ops.aten._local_scalar_dense.default:
             self.uses[name].add("item")
         elif func is torch.ops.aten.view.dtype or _TAKES_BITS.fullmatch(func._opname):
             self.uses[name].add("bits")

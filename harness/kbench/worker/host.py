@@ -154,7 +154,7 @@ class ModelHost:
         return [value for name, value in vars(module).items() if name not in names], callable(found)
 
     def construct(self, command: m.Construct) -> m.Constructed:
-        self._call, self._program, self._weights = None, None, dict[str, torch.Tensor]()
+        self._call = self._program = None
         offered = [
             Weight(value=self._view(layout), **dict(info))
             for info, layout in zip(command.weights, command.values, strict=True)

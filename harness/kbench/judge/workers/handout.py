@@ -51,11 +51,12 @@ class Handout:
         with self.start([*self.access.shared, *everything]) as probe:
             opened = self._load(probe, everything, inits, watch=True).opened
         seen = frozenset(self.access.data[name] for name in opened if name in self.access.data)
-        if worker := self._trial(seen, inits):
+        if seen != imported and (worker := self._trial(seen, inits)):
             return seen, worker
 
         def suffice(others: Collection[Path]) -> bool:
-            if worker := self._trial(seen.union(others), inits):
+            """`seen` alone has failed already."""
+            if worker := self._trial(seen.union(others), inits) if others else None:
                 worker.close()
             return bool(worker)
 
