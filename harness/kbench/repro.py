@@ -220,7 +220,8 @@ class _Side(ReferenceHost):
         call, answer = Call(self._program, arm, arguments, self._view), calls.Call()
         setup.seed(inputs.seed)
         call.forward()
-        answer.leaves = form.outputs(self._share(call.outputs(), call.inputs)[0], like)
+        shared, _ = self._share(call.outputs(), call.inputs, self._weights)
+        answer.leaves = form.outputs(shared, like)
         answer.outputs = {name: self._tensor(leaf) for name, leaf in answer.leaves.items()}
         if seed is not None:
             tracked = [
@@ -231,7 +232,7 @@ class _Side(ReferenceHost):
             call.incoming = gradient_noise(tracked, seed, device)
             before = [values.clone() for _, _, values in call.incoming]
             call.backward()
-            incoming = zip(call.incoming, before, strict=True)
+            answer.overwritten, incoming = call.overwritten, zip(call.incoming, before, strict=True)
             answer.spoiled = [n for (n, _, now), was in incoming if not compare.identical(now, was)]
             leaves = form.gradients(self._share(call.gradients(), call.inputs)[0], like)
             answer.gradients = {name: self._tensor(leaf) for name, leaf in leaves.items()}

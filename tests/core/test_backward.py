@@ -279,6 +279,27 @@ def test_a_kernel_is_used_as_a_trainer_does(weight, backward, said, device):
     assert verdict.ok if said is None else said in verdict.summary, verdict.summary
 
 
+EXP = """
+class Exp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.y = x.exp()
+        return ctx.y.detach()
+
+    @staticmethod
+    def backward(ctx, dy):
+        return ctx.y.{}(dy)
+"""
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("product", "expected"), [("mul", False), ("data.mul_", True)])
+def test_a_backward_pass_leaves_the_output_alone(product, expected, device):
+    source = solution("return Exp.apply(x)", prelude=EXP.format(product))
+    verdict = judge(source, problem("return x.exp()"), backward=True, device=device)
+    assert (not verdict.ok, "changed_output" in codes(verdict)) == (expected, expected)
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     ("momentum", "said"), [(0.1, "right"), (0.0, "not updated"), (0.9, "wrong")]

@@ -60,6 +60,31 @@ def test_the_same_difference_is_shown(tmp_path, right, wrong, parts, options):
     assert (done.returncode, worst(done.stdout)) == (1, worst(verdict.summary)), done.stderr
 
 
+WEIGHT = {"init": "self.w = nn.Parameter(torch.randn(64))"}
+SPOILS = """z = (y := x.exp()).clone()
+def spoil(_):
+    z.data.zero_()
+y.register_hook(spoil)
+return z"""
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "backward", "said"),
+    [
+        ("return self.w.clone()", "return self.w[:]", False, "the memory of the weight `w`"),
+        ("return x * 2, x * 2", "return (y := x * 2), y[:]", False, "the memory of `output[0]`"),
+        ("return x.exp()", SPOILS, True, "overwrites the forward pass's `output`"),
+    ],
+    ids=["weight", "twin", "overwritten"],
+)
+def test_the_same_misuse_of_memory_is_shown(tmp_path, right, wrong, backward, said):
+    source, against = solution(wrong, **WEIGHT), problem(right, **WEIGHT)
+    verdict, folder = stored(tmp_path, source, against, backward=backward)
+    done = repro(folder)
+    assert said in verdict.summary
+    assert (done.returncode, said in done.stdout) == (1, True), done.stdout + done.stderr
+
+
 def test_only_a_failed_run_has_one(tmp_path):
     assert not (stored(tmp_path, solution(), problem())[1] / "repro.py").exists()
 

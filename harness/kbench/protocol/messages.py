@@ -245,6 +245,7 @@ class Returned(Message):
     peak_bytes: Size | None = None
     added_bytes: Size | None = None  # How much more is allocated than before the call.
     overrun: Overrun | None = None
+    overwritten: list[str] = []  # Outputs that the backward pass has changed.
     changed_state: bool = False
     drew: bool = False
     flops: Size = 0

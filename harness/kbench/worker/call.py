@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.autograd import Variable
 from torch.utils._pytree import tree_map
 
+from kbench.numerics.compare import identical
 from kbench.protocol.layout import Layout
 from kbench.protocol.messages import Arguments, Arm, TrainersUse
 from kbench.worker import trainer
@@ -153,6 +154,7 @@ class Call:
                     self._allocate = template.allocate
         self._results: list[object] = []
         self._ready: list[tuple[str, Tensor]] = []
+        self.overwritten: list[str] = []  # Outputs, by the backward pass. Seen in one use alone.
 
     @property
     def passes(self) -> list[Callable[[], None]]:
@@ -180,12 +182,15 @@ class Call:
         if self._program.gradients:
             self._ready = self._program.gradients()
             return
+        watched = self.outputs() if self._use == "two forward passes" else []
+        before = [(name, y.detach(), y.clone()) for name, y in watched if isinstance(y, Tensor)]
         try:
             for result in self._results:
                 self._backward(list(flatten(result)))
         finally:
             if self._use == "changed weights":
                 self._change_weights(0.5)
+        self.overwritten = [name for name, y, copy in before if not identical(y, copy)]
 
     def gradients(self) -> list[tuple[str, object]]:
         """It takes them out of `.grad`. The running statistics follow, if they are checked."""

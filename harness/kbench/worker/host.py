@@ -259,6 +259,7 @@ class ModelHost:
             peak_bytes=peak,
             added_bytes=added,
             overrun=overrun,
+            overwritten=call.overwritten,
         )
 
     def profile(self, command: m.Profile) -> m.Profiled:

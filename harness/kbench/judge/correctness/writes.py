@@ -44,6 +44,8 @@ def faults(trial: Trial, policy: Policy) -> list[Feedback]:
     found += [
         _spoiled_gradient(trial, name) for name in actual.spoiled if name not in expected.spoiled
     ]
+    if not expected.overwritten:
+        found += [_overwritten_output(trial, n) for n in actual.outputs if n in actual.overwritten]
     for name in expected.outputs:
         if view := _view(trial, name, policy):
             message = f"`{name}` {view}, on {trial}. The reference's has memory of its own."
@@ -75,6 +77,14 @@ def _spoiled_gradient(trial: Trial, name: str) -> Feedback:
         "changed_gradient",
         f"The backward pass overwrites the incoming gradient of `{name}`, on {trial}.",
         "Write to a new tensor: a skip connection hands the same gradient to another layer too.",
+    )
+
+
+def _overwritten_output(trial: Trial, name: str) -> Feedback:
+    return error(
+        "changed_output",
+        f"The backward pass overwrites the forward pass's `{name}`, on {trial}.",
+        "Write gradients to new tensors: a trainer reads an output afterwards, as it logs a loss.",
     )
 
 

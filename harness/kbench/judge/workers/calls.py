@@ -106,6 +106,7 @@ class Call:
     saved_bytes: int | None = None
     copied: bool = False
     overrun: Overrun | None = None
+    overwritten: list[str] = field(default_factory=list)  # Outputs, by the backward pass.
     changed_state: bool = False
     drew: bool = False
     flops: int = 0
