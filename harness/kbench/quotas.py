@@ -8,12 +8,20 @@ from pathlib import Path
 
 _MEMBERSHIPS = Path("/proc/self/cgroup")
 _MOUNTS = Path("/sys/fs/cgroup")
+_SPARED_SHARE = 0.2
 
 
 def core_count() -> int:
     """How many cores it can keep busy."""
     found = [*_quotas("", "cpu.max"), *_quotas("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
     return min([len(os.sched_getaffinity(0)), *(math.ceil(us / period) for us, period in found)])
+
+
+def compilers_cores() -> list[int]:
+    """Compilers go on during a timing, so some cores are spared for that. A judge or a worker that
+    has to share a core misses its signal by milliseconds."""
+    cores = sorted(os.sched_getaffinity(0))
+    return cores[int(_SPARED_SHARE * len(cores)) :]
 
 
 def memory_bytes() -> int:

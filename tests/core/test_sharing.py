@@ -228,6 +228,25 @@ def seat():
     return Seat(lambda: False, contextlib.nullcontext)
 
 
+def test_only_one_without_rivals_polls_for_replies():
+    card, inside, leave = Turns(spin_s=1), threading.Event(), threading.Event()
+
+    def other():
+        with card.seated(seat()), card.waiting():
+            inside.set()
+            leave.wait()
+
+    with card.seated(seat()), ThreadPoolExecutor() as pool:
+        seen = [card.spin_s]
+        pool.submit(other)
+        inside.wait()
+        seen.append(card.spin_s)
+        with card.alone(lambda: True, own_solution_too=False):
+            seen.append(card.spin_s)
+        leave.set()
+    assert seen == [1, 0, 1]
+
+
 def test_no_two_are_timed_at_once_and_none_is_busy_meanwhile():
     card, busy, owners, seen = Turns(), set(), set(), []
     memory, held = Gate(card, 10), []

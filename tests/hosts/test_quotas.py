@@ -61,3 +61,9 @@ def test_pools_and_the_limit_on_memory_follow_the_cgroup(host, tmp_path, monkeyp
     monkeypatch.setattr(os, "sysconf", {"SC_PHYS_PAGES": 1024, "SC_PAGE_SIZE": GIB}.get)
     assert len(cards.cores()) == cores
     assert Limits().memory == memory * 3 // 5
+
+
+@pytest.mark.parametrize(("count", "spared"), [(1, 0), (4, 0), (8, 1), (16, 3)])
+def test_compilers_leave_cores_for_a_timing(count, spared, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(2, 2 + count)))
+    assert quotas.compilers_cores() == list(range(2 + spared, 2 + count))

@@ -47,6 +47,7 @@ _COMMANDS = (
 
 def serve(connection: socket.socket) -> None:
     """Until the judge hangs up. The compilers end with this process."""
+    os.sched_setaffinity(0, quotas.compilers_cores())
     channel, builds = Channel(connection), None
     threading.Thread(target=lambda: channel.hung_up(None) and os._exit(0), daemon=True).start()
     while True:

@@ -24,7 +24,13 @@ from kbench.protocol.channel import Closed, Message
 from kbench.sandbox import linux
 from kbench.storage.paths import python_command
 
-WORKER_ENVIRONMENT = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+WORKER_ENVIRONMENT = {
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",
+    "HF_HUB_OFFLINE": "1",
+    # The driver starts one context at a time, and the usual 8 queues for copies are a third of
+    # that. Kernels keep their 8, so that streams overlap as they do elsewhere.
+    "CUDA_DEVICE_MAX_COPY_CONNECTIONS": "2",
+}
 
 
 def preload() -> None:

@@ -4,7 +4,6 @@ It only fills the solution's own cache. So whatever goes wrong here costs nothin
 """
 
 import contextlib
-import os
 
 from kbench import quotas
 from kbench.judge.job import Job
@@ -16,7 +15,6 @@ from kbench.protocol import messages as m
 
 _WORTH_IT = 4  # Kernels to compile. For fewer, a second worker takes longer than it saves.
 _KERNEL_S = 2  # What a large one takes.
-_SPARED_SHARE = 0.2  # Of the cores. It is not stopped for others' timings, which run on those.
 
 
 def run(job: Job, problem: PreparedProblem, loader: SolutionLoader) -> None:
@@ -26,8 +24,7 @@ def run(job: Job, problem: PreparedProblem, loader: SolutionLoader) -> None:
     worth_it = loader.triton_variants * len(shapes) >= fewest
     if loader.was_kept or not worth_it or not (card := job.card.device.properties()):
         return
-    cores = sorted(os.sched_getaffinity(0))
-    cores = cores[int(_SPARED_SHARE * len(cores)) :]
+    cores = quotas.compilers_cores()
     command = m.Rehearse(
         solution=loader.solution,
         forms=problem.forms(shapes),

@@ -37,7 +37,8 @@ class SharedCard:
     memory: Gate  # By the bytes that an evaluation is expected to need.
 
     def __init__(self, card: Card) -> None:
-        self.card, self.device, self.turns = card, DEVICES[card.device](card.id), Turns()
+        self.card, self.device = card, DEVICES[card.device](card.id)
+        self.turns = Turns(self.device.clock.spin_s)
         self.unanswered: set[object] = set()  # The jobs whose clients still wait.
         self._slots: Gate | None = None
         self._opening = Gate(self.turns)

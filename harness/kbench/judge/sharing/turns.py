@@ -41,7 +41,8 @@ class Seat:
 
 
 class Turns:
-    def __init__(self) -> None:
+    def __init__(self, spin_s: float = 0) -> None:
+        self._spin_s = spin_s
         self._changed = threading.Condition()
         self._local = threading.local()
         self._seats: set[Seat] = set()
@@ -61,6 +62,12 @@ class Turns:
         """Whether the calling thread has it to itself."""
         with self._changed:
             return bool(self._owned_since) and self._queue[0] is self.seat
+
+    @property
+    def spin_s(self) -> float:
+        """For how long the caller polls for a reply before it sleeps. A core that has slept takes
+        twice as long over the next steps, but polling would keep Python from other evaluations."""
+        return self._spin_s if len(self._seats) == 1 or self.has_card else 0
 
     def seconds_with_card(self) -> float:
         """For a caller that has it."""

@@ -248,7 +248,7 @@ class RemoteModel:
             backward = m.Go(backward=True, flag=second)
             if self._flagged:  # Its host may run ahead: on the card, the pass waits for `resume`.
                 self.worker.post(backward)
-            self._take(call, self.worker.collect(m.Returned, clock.spin_s), like, False)
+            self._take(call, self.worker.collect(m.Returned), like, False)
             self._arena.put(late, len(inputs.tensors))
             clock.resume(arena, second)
             if not self._flagged:
@@ -256,7 +256,7 @@ class RemoteModel:
         if early:
             early.queue()
             clock.mark()
-        reply = self.worker.collect(m.Returned, clock.spin_s)
+        reply = self.worker.collect(m.Returned)
         self._await_flag(_FLAG_PATIENCE_S)
         taken = self._take(call, reply, like, bool(late))
         call.reading = clock.stop()
@@ -280,6 +280,7 @@ class RemoteModel:
         call.drew |= reply.drew
         call.flops += reply.flops
         call.overrun = call.overrun or reply.overrun
+        call.overwritten = reply.overwritten
         if not backward and reply.added_bytes is not None:
             call.saved_bytes = max(reply.added_bytes - call.bytes, 0)
         if not self._flagged:

@@ -61,6 +61,8 @@ class Reference:
 
     def weights(self, init: dict[str, Any]) -> Weights:
         key = json.dumps(init, sort_keys=True, default=str)
+        if (known := self._weights.get(key)) and known.dropout == self.dropout:
+            return known  # Without waiting for those that share the worker.
         with self.held() as model:
             if key not in self._weights:
                 described = model.worker.ask(self._describe(init), m.Described)

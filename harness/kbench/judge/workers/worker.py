@@ -160,10 +160,10 @@ class Worker:
         except BlockingIOError:
             raise TimedOut(self) from None
 
-    def collect(self, reply: type[Kind], spin_s: float = 0) -> Kind:
+    def collect(self, reply: type[Kind]) -> Kind:
         """The reply to the oldest command that has none yet."""
         while True:
-            message = self._receive((reply, m.Error, m.Tampered, *self.handlers), spin_s)
+            message = self._receive((reply, m.Error, m.Tampered, *self.handlers))
             if isinstance(message, m.Error):
                 raise Raised(self, message)
             if isinstance(message, m.Tampered):
@@ -172,7 +172,8 @@ class Worker:
                 return message
             self.handlers[type(message)](message)
 
-    def _receive(self, kinds: Sequence[type[Message]], spin_s: float) -> Message:
+    def _receive(self, kinds: Sequence[type[Message]]) -> Message:
+        spin_s = self.turns.spin_s
         with self.turns.waiting():
             while self.budget_s > 0:
                 self.turns.check()
