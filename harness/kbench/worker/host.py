@@ -161,13 +161,18 @@ class ModelHost:
         ]
         draft, self._draft = self._draft or self._new_draft(command.init), None
         model, places = draft.finish(offered)
+        self._statistics = {
+            w.name: (places.get(w.name), w.value.to(setup.CASTS.get(self._precision), copy=True))
+            for w in offered
+            if w.statistic and w.value.is_floating_point()
+        }
         keep = None if self._is_reference else command.attributes
         with whose(user=True):
             dropout.switch_functions(on=command.dropout != "off")
             dropout.switch_modules(model, command.dropout, training=command.training)
             setup.place(model, self._device.name, self._precision)
             setup.cast_attributes(model, self._precision, keep)
-            self._device.synchronize()
+            self._device.synchronize()  # The judge overwrites what was offered.
         self._model = model
         # Those with the reference's names, which no buffer for an output has by chance.
         self._weights = {n: x for n, x in named_tensors(model).items() if places.get(n) == n}
@@ -175,11 +180,6 @@ class ModelHost:
             info.name: (places.get(info.name), layout.shape)
             for info, layout in zip(command.weights, command.values, strict=True)
             if info.parameter
-        }
-        self._statistics = {
-            w.name: (places.get(w.name), w.value.to(setup.CASTS.get(self._precision), copy=True))
-            for w in offered
-            if w.statistic and w.value.is_floating_point()
         }
         self._program = Program.of(model, model, self._parameters, self._statistics)
         missing = [w.name for w in offered if w.name not in places and not w.table]
