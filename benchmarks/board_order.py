@@ -11,6 +11,7 @@ import argparse
 import itertools
 import runpy
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 
@@ -32,6 +33,17 @@ def library(claim: dict) -> str:
     return str(build.build(build.BuildSpec.from_json(claim), arch=arch).library)
 
 
+def cold_us(call: Callable[..., object], *arguments: object, **more: object) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.zeros(256 << 20, dtype=torch.uint8, device="cuda")  # It flushes L2.
+    torch.cuda._sleep(PAUSE_CYCLES)
+    start.record()
+    call(*arguments, **more)
+    end.record()
+    end.synchronize()
+    return 1e3 * start.elapsed_time(end)
+
+
 def side_by_side(problem: Path, runs: list[Path]) -> list[float]:
     names = run_model(problem)
     sizes = read_problem(problem).timed[0].args
@@ -40,20 +52,12 @@ def side_by_side(problem: Path, runs: list[Path]) -> list[float]:
     for run in runs:
         kind = runpy.run_path(str(run / "solution.py"), names)["ModelNew"]
         models.append(kind(*names["get_init_inputs"](**sizes)).cuda())
-    flush = torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     times = defaultdict(list)
     inputs = [x.clone() for x in draws[0]]  # A graph may be captured for their addresses.
     for draw, model in itertools.product(draws * (ROUNDS // DRAWS), models):
         for x, values in zip(inputs, draw, strict=True):
             x.copy_(values)
-        flush.zero_()
-        torch.cuda._sleep(PAUSE_CYCLES)
-        start.record()
-        model(*inputs)
-        end.record()
-        end.synchronize()
-        times[model].append(1e3 * start.elapsed_time(end))
+        times[model].append(cold_us(model, *inputs))
     return [median(times[model]) for model in models]
 
 

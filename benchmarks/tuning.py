@@ -10,12 +10,14 @@ import runpy
 import tempfile
 import time
 from pathlib import Path
+from statistics import median
 
 import torch
 import triton
+from board_order import cold_us
 from kbench import Problem, Request, evaluate
 
-WIDTH, ROWS = 1024, range(64, 1088, 64)
+WIDTH, ROWS, ROUNDS = 1024, range(64, 1088, 64), 50
 PROBLEM = f"""
 import torch
 
@@ -66,6 +68,18 @@ def judged(label, problem, source):
     return verdict
 
 
+def behind(tuned, choice, a, b):
+    """Both choices are timed anew, in turns: the noise that picked one must not also judge it."""
+
+    def once(config):
+        grid = triton.cdiv(len(a), config.kwargs["M"]), WIDTH // config.kwargs["N"]
+        return cold_us(tuned.fn[grid], a, b, c, len(a), WIDTH, **config.all_kwargs())
+
+    c, pair = torch.empty_like(a), (tuned.configs[choice], tuned.best_config)
+    ours, theirs = zip(*([once(config) for config in pair] for _ in range(ROUNDS)), strict=True)
+    return median(ours) / median(theirs) - 1
+
+
 def main():
     timed = [{"name": str(rows), "args": {"rows": rows}} for rows in ROWS]
     problem = Problem(name="product", source=PROBLEM, spec={"schema_version": 1, "timed": timed})
@@ -79,8 +93,7 @@ def main():
         for rows, choice in map(json.loads, re.findall(r"chose (.*)", log)):
             a, b = (torch.randn(n, WIDTH, device="cuda").bfloat16() for n in (rows, WIDTH))
             names["ModelNew"]()(a, b)
-            medians = [times[0] for times in names["product"].configs_timings.values()]
-            losses.append(medians[choice] / min(medians) - 1)
+            losses.append(behind(names["product"], choice, a, b))
     print(f"Behind the choice of Triton {triton.__version__}:", *(f"{x:.1%}" for x in losses))
 
 

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -29,6 +30,9 @@ Launch = Callable[[], object]
 
 _HEAT_MS, _FINAL_MS = 1.5, 5.0  # Triton gives each configuration 125.
 _FINALISTS, _CLOSE = 4, 1.15
+# Clearing the cache once takes the card less long than a launch takes the host, whose pace would
+# then decide between short kernels.
+_CLEARINGS = 3
 _CHOICE = "choice"
 _LONG_TUNERS = {
     "helion.runtime.kernel": ("BoundKernel", "autotune"),
@@ -159,7 +163,15 @@ class Tuner:
         return winner
 
     def _measure(self, launch: Launch, ms: float) -> float:
-        return self._do_bench(launch, warmup=0, rep=ms, return_mode="median")
+        from triton.runtime import driver
+
+        def clear_for_longer(cache: object) -> None:
+            for _ in range(_CLEARINGS):
+                clear(cache)
+
+        clear = driver.active.clear_cache
+        with mock.patch.object(driver.active, "clear_cache", clear_for_longer):
+            return self._do_bench(launch, warmup=0, rep=ms, return_mode="median")
 
     @contextlib.contextmanager
     def _quiet_card(self) -> Iterator[bool]:
