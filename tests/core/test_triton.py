@@ -196,6 +196,36 @@ def test_a_rehearsal_that_fails_changes_no_verdict(mishap):
     assert "compiled late" in verdict.log
 
 
+SLOW_HOST = """
+host, driver = [0.0], triton.runtime.driver.active
+
+def queue(host_ms, card_ms):
+    host[0] += host_ms
+    now[0] = max(now[0], host[0]) + card_ms
+
+def wait():
+    host[0] = max(now[0], host[0])
+
+def launcher(source, facts):
+    return lambda *_: queue(*(0.11, 0.005) if facts.num_warps == 2 else (0.1, 0.007))
+
+driver.launcher_cls, driver.clear_cache = launcher, lambda _: queue(0.005, 0.06)
+driver.get_device_interface = lambda: Thing(Event=Event, synchronize=wait)
+"""
+
+
+@pytest.mark.skipif(bool(cards.gpus()), reason="the stand-in models the card")
+def test_the_hosts_pace_does_not_choose_between_short_kernels():
+    assert chosen(run(more=SLOW_HOST, stock_only=True)) == {"2"}
+
+
+def test_what_a_rehearsal_imports_reaches_no_other_worker():
+    for number in range(2):
+        more = f"import sys; print({number}, 'torch._dynamo' in sys.modules)"
+        log = run(more=more, stock_only=True).log
+        assert f"{number} False" in log and "compiled late" not in log
+
+
 def test_a_kept_choice_is_still_launched_twice_so_that_adding_to_an_output_shows():
     more = "on_launch.append(lambda: print('launched'))"
     assert "measured" in run(more=more).log

@@ -66,6 +66,7 @@ class Daemon:
         self._listener: socket.socket | None = None
         self._judges: list[JudgeProcess] = []
         self._locks: dict[Card, Lock] = {}
+        self._rehearsals = zygote.Rehearsals()
         self._patience = float(os.environ.get("KBENCH_IDLE") or IDLE_S)
 
     def listen(self, listener: socket.socket) -> None:
@@ -172,7 +173,9 @@ class Daemon:
             for channel in (judge.channel, *judge.waiters):
                 channel.close()
             return
-        if isinstance(message, session.SpawnWorker | session.SpawnBuilder):
+        if isinstance(message, session.SpawnWorker) and message.rehearses:
+            self._rehearsals.spawn(message, judge.channel.take_descriptors())
+        elif isinstance(message, session.SpawnWorker | session.SpawnBuilder):
             zygote.spawn(message, judge.channel.take_descriptors())
         else:
             judge.clients, judge.idle_since = judge.clients - 1, time.monotonic()

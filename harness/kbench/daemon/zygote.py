@@ -20,7 +20,7 @@ from kbench import build, sandbox
 from kbench.devices import cards
 from kbench.errors import MachineError
 from kbench.protocol import session
-from kbench.protocol.channel import Closed, Message
+from kbench.protocol.channel import Channel, Closed, Message
 from kbench.sandbox import linux
 from kbench.storage.paths import python_command
 
@@ -101,6 +101,34 @@ def spawn(order: session.SpawnWorker | session.SpawnBuilder, descriptors: list[i
             )
     for descriptor in descriptors:
         os.close(descriptor)
+
+
+class Rehearsals:
+    """Their workers come from one further fork, which has imported `torch._dynamo` for their fake
+    tensors. That takes over a second, and fixes settings that other workers' code may choose."""
+
+    _orders: Channel | None = None
+
+    def spawn(self, order: session.SpawnWorker, descriptors: list[int]) -> None:
+        """As the function of this name."""
+        with contextlib.suppress(Closed, OSError):
+            if self._orders is None or self._orders.hung_up():
+                ours, theirs = socket.socketpair()
+                with theirs:
+                    fork(lambda: self._serve(Channel(theirs)), [theirs.fileno()])
+                self._orders = Channel(ours)
+            self._orders.post(order, descriptors)
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+    @staticmethod
+    def _serve(orders: Channel) -> None:
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Nobody waits for the keepers here.
+        with contextlib.suppress(Exception), mock.patch("torch.cuda.is_available", lambda: False):
+            importlib.import_module("torch._dynamo")
+        gc.freeze()
+        while True:
+            spawn(orders.expect(session.SpawnWorker), orders.take_descriptors())
 
 
 def _work(connection: int, wrapper: list[str]) -> None:

@@ -50,7 +50,7 @@ def compile_only(job: Job, found: Results, solution: Solution, held: ExitStack) 
     assert found.builder
     job.stages.enter("build")
     worker = held.enter_context(
-        job.setting(Room.SHARED).solution_worker(job.supply, on_device=False)
+        job.setting(Room.SHARED).solution_worker(job.supply, purpose="compile")
     )
     try:
         loader = load_solution(job, found, solution, worker, held)

@@ -22,7 +22,7 @@ from kbench.judge.workers.calls import Call, Inputs
 from kbench.judge.workers.handout import Handout
 from kbench.judge.workers.loading import Loading
 from kbench.judge.workers.reference import Changes, Reference
-from kbench.judge.workers.supply import Supply, Wrapper
+from kbench.judge.workers.supply import Purpose, Supply, Wrapper
 from kbench.judge.workers.worker import Raised, Worker
 from kbench.numerics.compare import Errors
 from kbench.protocol import messages as m
@@ -90,10 +90,10 @@ class Setting:
         return Handout(self.access, command, start).for_reference()
 
     def solution_worker(
-        self, supply: Supply, *, on_device: bool = True, wrapper: Wrapper | None = None
+        self, supply: Supply, *, purpose: Purpose = "run", wrapper: Wrapper | None = None
     ) -> Worker:
         """One that has run the problem's file, whose names a solution sees."""
-        start = functools.partial(supply.worker, self.guards, on_device=on_device, wrapper=wrapper)
+        start = functools.partial(supply.worker, self.guards, purpose=purpose, wrapper=wrapper)
         shapes = [*self.problem.timed, *self.problem.settings.check]
         inits = list({repr(shape.init): shape.init for shape in shapes}.values())
         return Handout(self.access, self.load_command(), start).for_solution(self.key, inits)

@@ -36,7 +36,7 @@ def run(job: Job, problem: PreparedProblem, loader: SolutionLoader) -> None:
         job.stages.meanwhile("compile"),
         job.card.rehearsals.hold(),
         contextlib.suppress(WorkerFault),
-        problem.setting.solution_worker(job.supply, on_device=False) as worker,
+        problem.setting.solution_worker(job.supply, purpose="rehearse") as worker,
     ):
         worker.process.pin(*cores)
         _rehearse(job, worker, command, loader.archive)

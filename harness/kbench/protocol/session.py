@@ -109,6 +109,7 @@ class SpawnWorker(Message):
     guards: list[str]
     read: list[Path]
     gpu: bool
+    rehearses: bool = False
     wrapper: list[str] = []  # A command that starts it as a program, in place of a fork.
     write: list[Path] = []
 

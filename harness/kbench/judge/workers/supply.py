@@ -10,6 +10,7 @@ import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from kbench import sandbox
 from kbench.devices.base import Device
@@ -19,6 +20,8 @@ from kbench.judge.workers.worker import Worker
 from kbench.protocol import messages as m
 from kbench.protocol import session
 from kbench.protocol.channel import Channel, Closed, Message
+
+Purpose = Literal["run", "compile", "rehearse"]  # Only one that runs sees the device.
 
 SPARES = 3
 _WRAPPED_START_S = 60
@@ -46,12 +49,11 @@ class Supply:
         guards: frozenset[str],
         read: Sequence[Path] = (),
         *,
-        on_device: bool = True,
+        purpose: Purpose = "run",
         wrapper: Wrapper | None = None,
     ) -> Worker:
-        """A worker that has opened the device, or without `on_device` sees none."""
         if wrapper:
-            worker = self._spawn(guards, [*read, *wrapper.read], on_device, wrapper)
+            worker = self._spawn(guards, [*read, *wrapper.read], purpose, wrapper)
             worker.budget_s = _WRAPPED_START_S
             with contextlib.ExitStack() as undo:
                 undo.callback(worker.close)
@@ -60,12 +62,12 @@ class Supply:
                 undo.pop_all()
             return worker
         with self._mutex:
-            usual = on_device and not read and guards == sandbox.available_guards()
+            usual = purpose == "run" and not read and guards == sandbox.available_guards()
             spare = self._spares.pop(0) if usual and self._spares else None
         if spare:
             with contextlib.suppress(Exception):  # Memory may have been short when it started.
-                return self._started(spare, on_device)
-        return self._started(self._spawn(guards, read, on_device), on_device)
+                return self._started(spare, purpose)
+        return self._started(self._spawn(guards, read, purpose), purpose)
 
     def builder(self) -> Channel:
         with self._mutex:
@@ -76,7 +78,7 @@ class Supply:
         with self._mutex, contextlib.suppress(HarnessError):
             self._builder = self._builder or self._spawn_builder()
             while len(self._spares) < count and sandbox.sufficient(sandbox.available_guards()):
-                self._spares.append(self._spawn(sandbox.available_guards(), (), True))
+                self._spares.append(self._spawn(sandbox.available_guards(), (), "run"))
 
     def clear(self) -> None:
         with self._mutex:
@@ -93,14 +95,14 @@ class Supply:
         except Closed:
             raise HarnessError("kbench's daemon was killed. Submit the solution again.") from None
 
-    def _started(self, worker: Worker, on_device: bool) -> Worker:
+    def _started(self, worker: Worker, purpose: Purpose) -> Worker:
         try:
             with self._turns.waiting():
                 worker.process.await_start()
             worker.collect(m.Done)  # It has run no user code yet, so it need not stop for others.
             if worker.channel.hung_up():
                 raise HarnessError("A worker was killed before it was used.")
-            if on_device and (cores := self._device.cores()):
+            if purpose == "run" and (cores := self._device.cores()):
                 worker.process.pin(*cores)
         except BaseException:
             worker.close()
@@ -111,15 +113,17 @@ class Supply:
         self,
         guards: frozenset[str],
         read: Sequence[Path],
-        on_device: bool,
+        purpose: Purpose,
         wrapper: Wrapper | None = None,
     ) -> Worker:
         device, process, (ours, theirs) = self._device, sandbox.Confined(), socket.socketpair()
         folder = Path(tempfile.mkdtemp(dir=self.scratch))
         folder.chmod(0o755)
         worker = Worker(process, patient(ours), folder, self._turns)
-        gpu = on_device and device.is_accelerator
-        order = session.SpawnWorker(guards=sorted(guards), read=[folder, *read], gpu=gpu)
+        gpu = purpose == "run" and device.is_accelerator
+        order = session.SpawnWorker(
+            guards=sorted(guards), read=[folder, *read], gpu=gpu, rehearses=purpose == "rehearse"
+        )
         if wrapper:  # A new interpreter may start the driver before it is told which card is its.
             card = f"CUDA_VISIBLE_DEVICES={device.card * gpu}"
             wrapped = {"wrapper": ["env", card, *wrapper.command], "write": wrapper.write}
@@ -127,7 +131,8 @@ class Supply:
         with contextlib.ExitStack() as undo:
             undo.callback(worker.close)
             try:
-                worker.post(m.Start(device=device.name if on_device else "cpu", card=device.card))
+                name = device.name if purpose == "run" else "cpu"
+                worker.post(m.Start(device=name, card=device.card))
                 self.tell_daemon(order, [theirs.fileno(), *process.keepers_ends])
             finally:
                 for descriptor in (theirs.detach(), *process.keepers_ends):
