@@ -1,5 +1,6 @@
 """Which kernels of a profiled call are the solution's own, and whether they matter."""
 
+import functools
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -91,9 +92,7 @@ def defined_kernels(source: str) -> list[str]:
 
 def summarise(profile: Profiled, source: str, libraries: Sequence[bytes] = ()) -> list[Kernel]:
     """The launches by kernel, longest first."""
-    kernels, defined = dict[tuple[str, bool], Kernel](), {*_IN_PTX.findall(source)}
-    defined |= {name for name, _ in _DEFINED.findall(source)}
-    spaces = set(re.findall(r"\bnamespace\s+(\w+)\s*\{", source))
+    kernels, (defined, spaces) = dict[tuple[str, bool], Kernel](), _names_in(source)
 
     def is_own(launch: Launch) -> bool:
         """The source itself may have gone to NVRTC, or to a compiler that the solution started."""
@@ -130,6 +129,13 @@ def never_launched(kernels: list[Kernel], source: str) -> list[Feedback]:
         return []
     message = f"Defined but not launched in a timed call: {', '.join(idle[:10])}."
     return [warning("kernel_not_called", message, "Call it from forward.")]
+
+
+@functools.lru_cache(maxsize=1)  # Every shape asks, while others wait for the card.
+def _names_in(source: str) -> tuple[set[str], set[str]]:
+    """Of its CUDA and PTX kernels, and of its namespaces."""
+    kernels = {*_IN_PTX.findall(source), *(name for name, _ in _DEFINED.findall(source))}
+    return kernels, set(re.findall(r"\bnamespace\s+(\w+)\s*\{", source))
 
 
 def _path(name: str) -> list[str]:
