@@ -228,6 +228,15 @@ def seat():
     return Seat(lambda: False, contextlib.nullcontext)
 
 
+def test_every_name_of_an_interpreter_finds_the_same_daemon(tmp_path, monkeypatch):
+    address = identity.address()
+    (tmp_path / "python").symlink_to(sys.executable)
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
+    assert identity.address() == address
+    monkeypatch.setattr(sys, "prefix", str(tmp_path))  # Another virtual environment.
+    assert identity.address() != address
+
+
 def test_only_one_without_rivals_polls_for_replies():
     card, inside, leave = Turns(spin_s=1), threading.Event(), threading.Event()
 

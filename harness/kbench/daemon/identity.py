@@ -39,7 +39,8 @@ def address() -> Path:
         folders[:] = sorted(name for name in folders if name not in _CLIENT_SIDE)
         with contextlib.suppress(FileNotFoundError):
             stamps += [os.stat(f"{parent}/{name}").st_mtime_ns for name in sorted(files)]
-    identity = repr((sys.executable, str(PACKAGE), sorted(environment().items()), stamps, _share()))
+    python = sys.prefix, os.path.realpath(sys.executable)  # Also where it is called `python3`.
+    identity = repr((python, str(PACKAGE), sorted(environment().items()), stamps, _share()))
     return runtime_dir() / f"{hashlib.sha256(identity.encode()).hexdigest()[:24]}.sock"
 
 
