@@ -1,6 +1,7 @@
 """Compiling ahead and tuning. On the CPU, Triton really compiles, and a stand-in launches."""
 
 import contextlib
+import math
 import os
 import re
 import threading
@@ -14,7 +15,7 @@ from judging import codes, eventually, module, next_seed, request, solution, wor
 from kbench import Problem, evaluate
 from kbench.client import launcher
 from kbench.devices import cards
-from kbench.worker import tuning
+from kbench.worker import oversized, tuning
 
 pytest.importorskip("triton")
 
@@ -150,6 +151,44 @@ def test_a_configuration_may_be_refused_but_an_error_names_its_line(line, status
     verdict = evaluate(request(source, widths(64)))
     assert verdict.status == status
     assert verdict.ok or verdict.feedback[0].excerpt.strip() == line
+
+
+TILES = """
+@triton.autotune([triton.Config({"N": n}) for n in (32, 64, 4096)], key=[])
+@triton.jit
+def product(x, N: tl.constexpr):
+    row, k, column = tl.arange(0, 64)[:, None], tl.arange(0, 64), tl.arange(0, N)[None, :]
+    left, right = tl.load(x + 64 * row + k[None, :]), tl.load(x + N * k[:, None] + column)
+    tl.store(x + N * row + column, tl.dot(left, right).to(tl.float16))
+
+from triton.backends.nvidia.compiler import CUDABackend
+def lowering(backend, module, *more, lower=CUDABackend.make_llir):
+    assert "4096" not in str(module), "it would take minutes"
+    return lower(backend, module, *more)
+CUDABackend.make_llir = lowering
+"""
+
+
+def test_a_configuration_that_cannot_fit_the_card_is_not_compiled_to_its_end():
+    forward = "product[1,](x.new_zeros(1 << 18).half())\nreturn x.relu()"
+    verdict = run(forward, TILES, stock_only=True)
+    assert verdict.status == "correct" and "compiled late" not in verdict.log, words(verdict)
+
+
+BUFFERS = st.tuples(
+    st.lists(st.integers(1, 4096), min_size=1, max_size=3),
+    st.sampled_from([("f16", 2), ("bf16", 2), ("f32", 4), ("f8E4M3FN", 1), ("i64", 8)]),
+)
+
+
+@given(st.lists(BUFFERS, max_size=4))
+def test_only_the_largest_buffer_in_shared_memory_counts(buffers):
+    lines = ["%0 = ttng.tmem_alloc : () -> !ttg.memdesc<99999x99999x99999xf32, #tmem>"]
+    for shape, (kind, _) in buffers:
+        form = "x".join([*map(str, shape), kind])
+        lines += [f"%a = ttg.local_alloc %b : (tensor<2x{form}>) -> !ttg.memdesc<{form}, #smem>"]
+    largest = max((math.prod(shape) * size for shape, (_, size) in buffers), default=0)
+    assert oversized.largest_buffer("\n".join(lines)) == largest
 
 
 @pytest.mark.gpu

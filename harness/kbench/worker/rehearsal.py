@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_map_only
 
 from kbench.protocol import messages as m
 from kbench.protocol.layout import DTYPES, Layout
+from kbench.worker import oversized
 from kbench.worker.call import Call, Program
 
 Job = Callable[[], Any]
@@ -82,7 +83,9 @@ def _forked(job: Job) -> int:
     if pid := os.fork():
         return pid
     try:
-        if kernel := job():  # Up to Triton 3.6, each signature has a launcher in C.
+        with oversized.refused_early():
+            kernel = job()
+        if kernel:  # Up to Triton 3.6, each signature has a launcher in C.
             from triton.backends.nvidia.driver import CudaLauncher
 
             CudaLauncher(kernel.src, kernel.metadata)

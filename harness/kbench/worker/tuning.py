@@ -24,6 +24,7 @@ from kbench import quotas
 from kbench.devices.base import Device
 from kbench.protocol import messages as m
 from kbench.protocol.channel import Channel, Message
+from kbench.worker import oversized
 from kbench.worker.jit_cache import Archive
 
 Launch = Callable[[], object]
@@ -118,7 +119,8 @@ class Tuner:
             if config not in field:
                 return bench(tuner, *args, config=config, **meta)
             if tuner.kbench_winner is None:
-                tuner.kbench_winner = field[self._race(tuner, field, launched, meta)]
+                with oversized.refused_early():
+                    tuner.kbench_winner = field[self._race(tuner, field, launched, meta)]
             return [0.0 if config == tuner.kbench_winner else math.inf] * 3
 
         @functools.wraps(do_bench)
