@@ -412,6 +412,20 @@ def test_the_small_ones_of_many_shapes_are_answered_ahead(shapes, others, footpr
     assert asked == [(str(n), 6) for n in range(answered)]
 
 
+@pytest.mark.parametrize(
+    ("shapes", "ms", "rounds"), [(1, 10, None), (1, 50, 20), (4, 150, 12), (1, 900, 8), (16, 50, 8)]
+)
+def test_a_slow_reference_answers_as_many_rounds_ahead_as_are_timed(shapes, ms, rounds):
+    timed = [Shape(name=str(n)) for n in range(shapes)]
+    known = Baseline(None, Samples([1e3 * ms], host=[None]), 0, 0, False)
+    checks = mock.Mock(signed={}, call_bytes={s.name: 1 for s in timed})
+    baselines = {s.name: known for s in timed}
+    checks.problem.configure_mock(footprint=0, baselines=baselines, sequence_length=0)
+    checks.problem.setting.low_memory, checks.problem.problem.timed = False, timed
+    checks.problem.card.unanswered = range(2)
+    assert ahead.answer(checks) == {s.name: rounds for s in timed if rounds}
+
+
 def test_a_kept_time_that_follows_the_values_is_of_several_draws(company):
     forward = "time.sleep(0.03 + 0.03 * float(x[0, 0].erf().abs()))\nreturn x.relu()"
     timed = {"against": problem(forward, prelude="import time"), "mode": "full", "card": 0}

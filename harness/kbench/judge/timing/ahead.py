@@ -29,7 +29,7 @@ def answer(checks: Checks) -> dict[str, int]:
     has_many = card.clock.own_rounds and stopping.crowd(len(shapes)) > 1
     spare = max(_SPARE_SHARE * held, _SPARE_BYTES) if has_many else 0
     for shape in sorted(shapes, key=lambda shape: checks.call_bytes[shape.name]):
-        slow = _rounds_if_slow(problem.baselines.get(shape.name))
+        slow = _rounds_if_slow(problem.baselines.get(shape.name), len(shapes))
         count = slow or STEADY_CALLS
         wider = -(-count // WIDER_EVERY)
         more = (count + wider) * checks.call_bytes[shape.name]
@@ -42,11 +42,12 @@ def answer(checks: Checks) -> dict[str, int]:
     return rounds
 
 
-def _rounds_if_slow(known: Baseline | None) -> int:
+def _rounds_if_slow(known: Baseline | None, shapes: int) -> int:
     if not known or known.disturbed or not host.is_bound(known.undisturbed.host):
         return 0
     time_us = median(known.undisturbed.stopwatch)
-    count = max(min(2 * int(_USUAL_US / time_us / 2), LEAST_CALLS), STEADY_CALLS)
+    most = LEAST_CALLS if stopping.crowd(shapes) == 1 else STEADY_CALLS  # As the timing takes them.
+    count = max(min(2 * int(_USUAL_US / time_us / 2), most), STEADY_CALLS)
     return count if time_us >= LONG_US else 0
 
 
