@@ -86,6 +86,7 @@ def convert(problem: Path, solution: str, folder: Path) -> None:
 
 
 def seconds(command: list, **variables: str) -> str:
+    variables["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"  # It runs `python`.
     began = time.monotonic()
     done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
     fault = f" (failed: {(done.stdout + done.stderr)[-300:]!r})" if done.returncode else ""
