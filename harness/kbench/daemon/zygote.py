@@ -124,6 +124,7 @@ class Rehearsals:
     @staticmethod
     def _serve(orders: Channel) -> None:
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Nobody waits for the keepers here.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
         with contextlib.suppress(Exception), mock.patch("torch.cuda.is_available", lambda: False):
             importlib.import_module("torch._dynamo")
         gc.freeze()

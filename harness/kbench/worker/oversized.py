@@ -26,6 +26,7 @@ def refused_early() -> Iterator[None]:
     """With the launch's own error. Only for callers that would drop the kernel then, too."""
     from triton import OutOfResources
     from triton.backends.nvidia.compiler import CUDABackend
+    from triton.compiler.compiler import max_shared_mem
     from triton.runtime import driver
 
     def checked(backend: Any, module: Any, metadata: Any, options: Any, *more: Any) -> Any:
@@ -33,7 +34,6 @@ def refused_early() -> Iterator[None]:
             raise OutOfResources(need, room, "shared memory")
         return lower(backend, module, metadata, options, *more)
 
-    lower, card = CUDABackend.make_llir, driver.active.get_current_device()
-    room = driver.active.utils.get_device_properties(card)["max_shared_mem"]
+    lower, room = CUDABackend.make_llir, max_shared_mem(driver.active.get_current_device())
     with mock.patch.object(CUDABackend, "make_llir", checked):
         yield
