@@ -125,14 +125,14 @@ def test_a_long_serial_sum_is_taken_for_rounding():
     assert "factor" not in verdict.summary
 
 
-def found(spoil, shape=(64, 64), offset=0):
+def found(spoil, shape=(64, 64), offset=0, largest=0):
     torch.manual_seed(0)
     want = torch.randn(shape) + offset
     got, wrong = spoil(want.clone()), torch.zeros(shape, dtype=torch.bool)
     limit = limits.base_tolerance(want, [])
     errors = compare.measure(got, want, limit, mark=wrong)
     assert not errors.within(limit)
-    evidence = patterns.Evidence(got, want, wrong, limit, errors.l2, {})
+    evidence = patterns.Evidence(got, want, wrong, limit, errors.l2, {}, largest=largest)
     return " ".join(f"{p.finding} {p.hint}" for p in patterns.find(evidence))
 
 
@@ -160,6 +160,10 @@ def border(y):
         (lambda y: y.T, {}, "axes 0 and 1 swapped", "[64, 64]"),
         (lambda y: y * 0, {}, "Every element is", "cuda"),
         (lambda y: y + 1e-3 * torch.randn_like(y), {}, "spread over", "Triton"),
+        (lambda y: y + 1e-3 * torch.randn_like(y), {"largest": 1 << 32}, "one by one", "64 bits"),
+        (lambda y: y + 1e-3 * torch.randn_like(y), {"largest": 1 << 20}, "spread over", "one by"),
+        (lambda y: y * (torch.arange(64) < 16), {"largest": 1 << 31}, "in 64 bits", "one by one"),
+        (lambda y: y * (torch.arange(64) < 16), {"largest": (1 << 31) - 1}, "exactly 0", "64 bits"),
         (lambda y: y.bfloat16().float(), {}, "a bfloat16 number", "Only"),
         (lambda y: y * 0.9995, {}, "constant factor, 0.9995", "small"),
         (lambda y: y * 0.9998 + 0.02 * torch.randn_like(y), {"offset": 1000}, "small", "factor"),

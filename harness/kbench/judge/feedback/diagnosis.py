@@ -137,7 +137,7 @@ class Diagnosis:
             self._device,
             uneven=check.uneven,
             enlarged=check.has("large values", "outliers"),
-            beyond_int32=largest > torch.iinfo(torch.int32).max,
+            largest=largest,
         )
 
     def _stale(self, trial: Trial, output: Output) -> Pattern | None:

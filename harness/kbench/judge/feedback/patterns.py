@@ -43,10 +43,10 @@ class Evidence:
     l2: float
     lookalikes: Mapping[str, torch.Tensor]  # Other tensors of the call, by their descriptions.
     device: Device | None = None
-    terms: int = 0  # Of the reference's longest sum.
+    terms: int | None = None  # Of the reference's longest sum, if it was traced.
     uneven: bool = False  # kbench has scaled random places of the inputs.
     enlarged: bool = False  # It has made them larger, after the same shape had passed.
-    beyond_int32: bool = False  # A tensor of the call has more than 2**31 elements.
+    largest: int = 0  # The elements of the call's largest tensor.
 
     @property
     def on_a_card(self) -> bool:
@@ -114,9 +114,9 @@ def find(e: Evidence) -> list[Pattern]:
     if small := _small_members(e):
         return [*filter(None, [_not_finite(e), small, _zeros(e)])]
     found = regions(e)
-    if e.beyond_int32:
-        finding = "A tensor of this call has more elements than a 32-bit offset reaches."
-        found.insert(0, Pattern(finding, "Check that offsets are computed in 64 bits."))
+    if e.largest > torch.iinfo(torch.int32).max and not rounding(e):
+        finding = "A tensor of this call has more elements than a 32-bit `int` can count."
+        found.insert(0, Pattern(finding, "Check that sizes and offsets are computed in 64 bits."))
     finders = (plain_cause, _rearranged, _zeros, _repeated, _shuffled, linear, _large_mean)
     values = (finder(e) for finder in (*finders, rounding, _narrow_type))
     return [*found, *itertools.islice(filter(None, values), 1)]
@@ -295,9 +295,12 @@ def rounding(e: Evidence) -> Pattern | None:
     least = errors[errors < e.limit.element * scale]
     if len(least) >= _MANY and least.median() < min(e.limit.element, e.l2) * scale / 100:
         return None  # One part is exact, and another is not.
-    if e.terms >= _LONG_SUM and e.l2 < e.terms * torch.finfo(torch.float32).eps / 100:
+    terms = e.largest // e.expected.numel() if e.terms is None else e.terms
+    if terms >= _LONG_SUM and e.l2 < terms * torch.finfo(torch.float32).eps / 100:
+        summed = f"the reference has a sum of {terms:,} terms"
+        guessed = f"an input has {terms:,} values for each of these"
         return Pattern(
-            f"The error is small, and the reference has a sum of {e.terms:,} terms.",
+            f"The error is small, and {summed if e.terms else guessed}.",
             "Check whether they are added one by one in float32: if so, keep several partial "
             "sums, or accumulate in double.",
         )
