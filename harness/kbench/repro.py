@@ -232,7 +232,8 @@ class _Side(ReferenceHost):
             call.incoming = gradient_noise(tracked, seed, device)
             before = [values.clone() for _, _, values in call.incoming]
             call.backward()
-            answer.overwritten, incoming = call.overwritten, zip(call.incoming, before, strict=True)
+            answer.overwritten = call.overwritten
+            incoming = zip(call.incoming, before, strict=True)
             answer.spoiled = [n for (n, _, now), was in incoming if not compare.identical(now, was)]
             leaves = form.gradients(self._share(call.gradients(), call.inputs)[0], like)
             answer.gradients = {name: self._tensor(leaf) for name, leaf in leaves.items()}

@@ -397,16 +397,21 @@ def test_a_slow_reference_is_timed_once_and_every_answer_is_still_checked(compan
     assert (verdict.status, verdict.stage) == ("incorrect", "time")
 
 
+def checked(call_bytes, others, footprint, baselines):
+    checks = mock.Mock(signed={}, call_bytes=call_bytes)
+    checks.problem.configure_mock(footprint=footprint, baselines=baselines, sequence_length=0)
+    checks.problem.problem.timed = [Shape(name=name) for name in call_bytes]
+    checks.problem.setting.low_memory, checks.problem.card.unanswered = False, range(1 + others)
+    return checks
+
+
 @pytest.mark.parametrize(
     ("shapes", "others", "footprint", "answered"),
     [(12, 1, 0, 4), (12, 1, 20 << 30, 8), (4, 1, 0, 0), (12, 0, 0, 0)],
 )
 def test_the_small_ones_of_many_shapes_are_answered_ahead(shapes, others, footprint, answered):
-    timed = [Shape(name=str(n)) for n in reversed(range(shapes))]
-    checks = mock.Mock(signed={}, call_bytes={s.name: 1 << 20 << int(s.name) for s in timed})
-    checks.problem.configure_mock(footprint=footprint, baselines={}, sequence_length=0)
-    checks.problem.setting.low_memory, checks.problem.problem.timed = False, timed
-    checks.problem.card.unanswered = range(1 + others)
+    sizes = {str(n): 1 << 20 << n for n in reversed(range(shapes))}
+    checks = checked(sizes, others, footprint, baselines={})
     assert ahead.answer(checks) == {}  # No shape's rounds are limited to those.
     asked = [(call.args[0].shape.name, call.args[1]) for call in checks.answer_ahead.call_args_list]
     assert asked == [(str(n), 6) for n in range(answered)]
@@ -416,14 +421,10 @@ def test_the_small_ones_of_many_shapes_are_answered_ahead(shapes, others, footpr
     ("shapes", "ms", "rounds"), [(1, 10, None), (1, 50, 20), (4, 150, 12), (1, 900, 8), (16, 50, 8)]
 )
 def test_a_slow_reference_answers_as_many_rounds_ahead_as_are_timed(shapes, ms, rounds):
-    timed = [Shape(name=str(n)) for n in range(shapes)]
+    sizes = {str(n): 1 for n in range(shapes)}
     known = Baseline(None, Samples([1e3 * ms], host=[None]), 0, 0, False)
-    checks = mock.Mock(signed={}, call_bytes={s.name: 1 for s in timed})
-    baselines = {s.name: known for s in timed}
-    checks.problem.configure_mock(footprint=0, baselines=baselines, sequence_length=0)
-    checks.problem.setting.low_memory, checks.problem.problem.timed = False, timed
-    checks.problem.card.unanswered = range(2)
-    assert ahead.answer(checks) == {s.name: rounds for s in timed if rounds}
+    checks = checked(sizes, others=1, footprint=0, baselines=dict.fromkeys(sizes, known))
+    assert ahead.answer(checks) == {name: rounds for name in sizes if rounds}
 
 
 def test_a_kept_time_that_follows_the_values_is_of_several_draws(company):

@@ -45,10 +45,11 @@ def answer(checks: Checks) -> dict[str, int]:
 def _rounds_if_slow(known: Baseline | None, shapes: int) -> int:
     if not known or known.disturbed or not host.is_bound(known.undisturbed.host):
         return 0
-    time_us = median(known.undisturbed.stopwatch)
-    most = LEAST_CALLS if stopping.crowd(shapes) == 1 else STEADY_CALLS  # As the timing takes them.
-    count = max(min(2 * int(_USUAL_US / time_us / 2), most), STEADY_CALLS)
-    return count if time_us >= LONG_US else 0
+    if (time_us := median(known.undisturbed.stopwatch)) < LONG_US:
+        return 0
+    if stopping.crowd(shapes) > 1:  # The timing takes no more of each then.
+        return STEADY_CALLS
+    return max(min(2 * int(_USUAL_US / time_us / 2), LEAST_CALLS), STEADY_CALLS)
 
 
 def _answer(checks: Checks, shape: Shape, usual: int, wider: int) -> None:
