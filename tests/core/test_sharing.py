@@ -30,6 +30,7 @@ from kbench.judge.sharing.turns import Evicted, Gate, Seat, Turns
 from kbench.judge.timing import ahead
 from kbench.judge.timing.measure import Measurement
 from kbench.schema.problem import Shape
+from kbench.storage import paths
 
 NAMED = 'open("/proc/self/comm", "w").write("{}")'
 
@@ -55,12 +56,17 @@ def processes():
     return found
 
 
-def named(name):
+def all_named(name):
+    found = []
     for pid in processes():
         with contextlib.suppress(OSError):
             if Path(f"/proc/{pid}/comm").read_text().strip() == name:
-                return pid
-    return None
+                found.append(pid)
+    return found
+
+
+def named(name):
+    return next(iter(all_named(name)), None)
 
 
 def daemon():
@@ -237,6 +243,13 @@ def test_every_name_of_an_interpreter_finds_the_same_daemon(tmp_path, monkeypatc
     assert identity.address() != address
 
 
+def test_a_new_interpreter_gets_this_kbench_even_if_another_is_installed(tmp_path, monkeypatch):
+    (package := tmp_path / "kbench").mkdir()
+    (package / "__init__.py").write_text("def main(): print('this one')")
+    monkeypatch.setattr(paths, "PACKAGE", package)
+    assert subprocess.check_output(paths.python_command("kbench:main")) == b"this one\n"
+
+
 def test_only_one_without_rivals_polls_for_replies():
     card, inside, leave = Turns(spin_s=1), threading.Event(), threading.Event()
 
@@ -346,6 +359,26 @@ def test_a_neighbour_whose_work_never_drains_is_evicted(monkeypatch):
             future.result()
 
 
+def test_a_compiler_stands_still_during_a_timing_and_is_never_evicted(monkeypatch):
+    monkeypatch.setattr(turns, "_MOMENT_S", 0.01)
+    card, compiler, began, timed = Turns(), mock.Mock(), threading.Event(), threading.Event()
+
+    def neighbour():
+        with card.seated(seat()), card.compiling(compiler):
+            began.set()
+            timed.wait()
+            card.check()
+
+    with ThreadPoolExecutor(1) as pool, card.seated(seat()):
+        future = pool.submit(neighbour)
+        began.wait()
+        with card.alone(lambda: False, own_solution_too=False):
+            meanwhile = compiler.mock_calls[-1]
+        timed.set()
+        future.result()
+    assert meanwhile == mock.call.pause() and compiler.mock_calls[-1] == mock.call.resume()
+
+
 def test_another_program_on_the_card_evicts_nobody_once_it_is_known(monkeypatch):
     for name in ("_DRAIN_S", "_KILLED_S", "_MOMENT_S", "_FOREIGN_DRAIN_S"):
         monkeypatch.setattr(turns, name, 0.01)
@@ -397,8 +430,24 @@ def test_a_slow_reference_is_timed_once_and_every_answer_is_still_checked(compan
     assert (verdict.status, verdict.stage) == ("incorrect", "time")
 
 
-def checked(call_bytes, others, footprint, baselines):
+def test_those_that_wait_long_for_a_reference_get_their_own_for_as_long_as_they_last():
+    mark = os.urandom(6).hex()
+    forward = "time.sleep(0.15)\nreturn x.relu()"
+    slow = problem(f"{NAMED.format(mark)}\n{forward}", prelude="import time")
+    sources = [solution("return x.relu()")] * 2 + [solution("return x.relu().clamp(max=9)")]
+    most = 0
+    with ThreadPoolExecutor() as pool:
+        verdicts = [pool.submit(judge, source, slow, card=0) for source in sources]
+        while not all(verdict.done() for verdict in verdicts):
+            most = max(most, len(all_named(mark)))
+            time.sleep(0.05)
+    assert [verdict.result().status for verdict in verdicts] == ["correct", "correct", "incorrect"]
+    assert most > 1 and eventually(lambda: len(all_named(mark)) == 1)
+
+
+def checked(call_bytes, others, footprint, baselines, stock_us=0):
     checks = mock.Mock(signed={}, call_bytes=call_bytes)
+    checks.stock = dict.fromkeys(call_bytes, (SimpleNamespace(stopwatch_us=[stock_us]), None))
     checks.problem.configure_mock(footprint=footprint, baselines=baselines, sequence_length=0)
     checks.problem.problem.timed = [Shape(name=name) for name in call_bytes]
     checks.problem.setting.low_memory, checks.problem.card.unanswered = False, range(1 + others)
@@ -414,7 +463,7 @@ def test_the_small_ones_of_many_shapes_are_answered_ahead(shapes, others, footpr
     checks = checked(sizes, others, footprint, baselines={})
     assert ahead.answer(checks) == {}  # No shape's rounds are limited to those.
     asked = [(call.args[0].shape.name, call.args[1]) for call in checks.answer_ahead.call_args_list]
-    assert asked == [(str(n), 6) for n in range(answered)]
+    assert asked == [(str(n), 7) for n in range(answered)]
 
 
 @pytest.mark.parametrize(
@@ -425,6 +474,16 @@ def test_a_slow_reference_answers_as_many_rounds_ahead_as_are_timed(shapes, ms, 
     known = Baseline(None, Samples([1e3 * ms], host=[None]), 0, 0, False)
     checks = checked(sizes, others=1, footprint=0, baselines=dict.fromkeys(sizes, known))
     assert ahead.answer(checks) == {name: rounds for name in sizes if rounds}
+
+
+def test_a_reference_that_seems_slow_is_timed_before_it_answers_ahead(monkeypatch):
+    def card_alone(problem, _):
+        problem.baselines["0"] = Baseline(None, Samples([1e6], host=[None]), 0, 0, False)
+        return contextlib.nullcontext()
+
+    monkeypatch.setattr(ahead.baseline, "card_alone", card_alone)
+    assert ahead.answer(checked({"0": 1}, 1, 0, baselines={}, stock_us=1e3)) == {}
+    assert ahead.answer(checked({"0": 1}, 1, 0, baselines={}, stock_us=1e6)) == {"0": 8}
 
 
 def test_a_kept_time_that_follows_the_values_is_of_several_draws(company):
@@ -457,6 +516,13 @@ def test_when_the_kept_time_of_a_reference_stands(now, hosts, shapes, answered, 
     m.take_kept_times(CardClock, shapes=shapes, ahead=answered)
     assert m.reference.stopwatch == (known.stopwatch if standing == "stands" else [now])
     assert (m.kept, m.baseline.disturbed) == (standing == "stands", standing == "too slow")
+
+
+def test_a_kept_time_that_a_busy_host_raised_does_not_stand_by_its_best_sample():
+    known = Samples([73.0] * 2 + [220.0] * 3, host=[30] * 2 + [None] * 3)
+    m = Measurement(None, Baseline(None, known, 0, 0, False), Samples([73.0]), Samples(host=[20]))
+    m.take_kept_times(CardClock, shapes=16, ahead=False)
+    assert m.baseline.disturbed and not m.kept
 
 
 @pytest.mark.parametrize("fails", [False, True])

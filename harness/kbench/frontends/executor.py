@@ -27,7 +27,7 @@ from kbench.schema.verdict import Verdict
 
 SERVER_VARIABLE = "KBENCH_SERVER"
 MAX_TRIES = 3
-JOBS_PER_GPU = 20  # They build, load and check side by side. Only timing has the card alone.
+JOBS_PER_GPU = 32  # They build, load and check side by side. Only timing has the card alone.
 _POLL_S = 0.2
 _GPU_PACKAGES = {"triton": "Triton", "tilelang": "TileLang", "cutlass": "CuTe DSL", "cupy": "CuPy"}
 

@@ -19,6 +19,8 @@ from kbench.schema.feedback import Failed, note, warning
 from kbench.schema.solution import Solution
 from kbench.schema.verdict import Feedback
 
+_SMALL_SHARE = 0.1  # Of the card. A larger problem's reference would need too much room twice.
+
 
 def await_builds(job: Job, builder: Builder) -> None:
     if builder.building:
@@ -72,6 +74,8 @@ def constructed(problem: PreparedProblem, worker: Worker) -> Iterator[RemoteMode
     """The solution's model with the reference's weights, and room on the card for both."""
     with ExitStack() as held:
         held.enter_context(problem.admitted())
+        if problem.footprint < _SMALL_SHARE * problem.card.total_bytes:
+            held.enter_context(problem.reference.without_long_waits())
         weights = problem.reference.weights(problem.problem.timed[0].init)
         afresh = problem.reference.changes_globals()
         if afresh or problem.sequence_length:  # Its state must follow this solution's calls alone.

@@ -54,7 +54,6 @@ def _rehearse(job: Job, worker: Worker, command: m.Rehearse, archive: int) -> No
 
     worker.handlers = {m.Compiled: tell}
     worker.budget_s = TUNING_TIMEOUTS * job.options.timeout
-    with worker.turns.waiting():
-        worker.process.resume()
+    with worker.turns.compiling(worker.process):
         worker.post(command, [archive])
         worker.collect(m.Done)

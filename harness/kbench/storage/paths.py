@@ -39,7 +39,9 @@ def python_command(function: Callable[..., object] | str, *arguments: object) ->
     """The command that calls a function of kbench, or its `module:name`, in a new interpreter."""
     target = function if isinstance(function, str) else f"{function.__module__}:{function.__name__}"
     module, name = target.split(":")
-    program = f"import sys; sys.path.append({str(PACKAGE.parent)!r}); from {module} import {name}"
+    # This very kbench, even if another is installed. An installed one keeps its place in the path.
+    path = f"sys.path[:0] = {{{str(PACKAGE.parent)!r}}} - {{*map(os.path.realpath, sys.path)}}"
+    program = f"import os, sys; {path}; from {module} import {name}"
     return [sys.executable, "-P", "-c", f"{program}; {name}(*{arguments!r})"]
 
 

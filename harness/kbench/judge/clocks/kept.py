@@ -1,6 +1,6 @@
 """Whether the reference's time that a prepared problem keeps can stand for the rest of a timing.
 
-The rounds beside the solution decide. Once it stands, the reference only answers.
+The first round beside the solution may decide. Once it stands, the reference only answers.
 """
 
 from statistics import median
@@ -9,8 +9,6 @@ from typing import Literal
 from kbench.devices.base import Clock
 from kbench.judge.clocks import host, stopping
 from kbench.judge.clocks.agreement import Samples
-
-ROUNDS = 2  # One by each clock.
 
 Standing = Literal["stands", "unused", "too slow"]
 
@@ -29,4 +27,4 @@ def standing(
     if not ahead and host.is_bound(solution.host):
         return "unused"
     longest = (1 + max(clock.drift, 2 * host.PACE)) * now
-    return "stands" if min(kept.stopwatch) <= longest else "too slow"
+    return "stands" if median(kept.stopwatch) <= longest else "too slow"

@@ -31,6 +31,8 @@ def prepare(problem: PreparedProblem) -> list[str]:
     with problem.preparing.hold():
         need = int(_UNKNOWN_SHARE * problem.card.total_bytes)
         while problem.audit is None:
+            with problem.reference.held():  # Its start takes seconds, and needs none of that room.
+                pass
             with problem.card.memory.hold(need):
                 need = _study(problem, need)
     return problem.audit

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
+from kbench import quotas
 from kbench.devices.base import Clock
 from kbench.devices.cards import Card
 from kbench.devices.registry import DEVICES
@@ -22,6 +23,7 @@ _REHEARSALS = 4  # At once. Each may start a compiler on every core.
 _ADMITTED_SHARE = 0.62  # The rest is for contexts, and for problems that stay prepared.
 _SHORT_SHARE = _CACHED_SHARE = 0.05
 _FREE_SHARE = 0.2  # With less, no evaluation joins others: what they need is only an estimate.
+_ROOMY_SHARE = 0.3  # With less free, no evaluation gets a further worker.
 
 
 @dataclass(eq=False)
@@ -43,6 +45,7 @@ class SharedCard:
         self._slots: Gate | None = None
         self._opening = Gate(self.turns)
         self.rehearsals = Gate(self.turns, _REHEARSALS)
+        self._further = threading.Semaphore(max(quotas.core_count() // 2, 1))
         self._mutex = threading.Lock()
         self._visits: set[Visit] = set()
         self._lock, self._queue = (Lock(card.device, card.id, kind) for kind in ("use", "queue"))
@@ -74,6 +77,17 @@ class SharedCard:
                     self._visits.discard(visit)
                     if not self._visits:
                         self._lock.release()
+
+    @contextlib.contextmanager
+    def further_worker(self) -> Iterator[bool]:
+        """Whether there is room now for one that the caller was not admitted with."""
+        has_memory = self.device.memory()[0] > _ROOMY_SHARE * self.total_bytes
+        granted = has_memory and self._further.acquire(blocking=False)
+        try:
+            yield granted
+        finally:
+            if granted:
+                self._further.release()
 
     def alone(self, *, own_solution_too: bool = False) -> contextlib.AbstractContextManager[bool]:
         return self.turns.alone(self.clock.device_is_idle, own_solution_too=own_solution_too)

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from kbench.errors import Cancelled
 from kbench.sandbox import Confined
 
-POLL_S = 0.05
+POLL_S = 0.2  # Every thread that waits takes Python from a timing so often.
 _DRAIN_S = 10  # For the kernels of a stopped worker to end.
 _KILLED_S = 3  # For those of a killed one.
 _MOMENT_S = 0.1  # For a busy host, where nothing should be running.
@@ -35,6 +35,7 @@ class Seat:
     is_cancelled: Callable[[], bool]
     queueing: Callable[[], contextlib.AbstractContextManager[None]]
     running: set[Confined] = field(default_factory=set)  # Workers that owe it a reply.
+    compiling: set[Confined] = field(default_factory=set)  # Those without a card, which stop too.
     solution: Confined | None = None  # Once that has loaded a solution.
     evicted: bool = False
     stays_busy: bool = False
@@ -101,6 +102,18 @@ class Turns:
             self._become_busy()
 
     @contextlib.contextmanager
+    def compiling(self, process: Confined) -> Iterator[None]:
+        """Wait for a worker that takes many cores. It stops during a timing, whose launches would
+        come late, but is never suspected of using the card."""
+        process.resume()
+        self.seat.compiling.add(process)
+        try:
+            with self.waiting():
+                yield
+        finally:
+            self.seat.compiling.remove(process)
+
+    @contextlib.contextmanager
     def nothing_timed(self) -> Iterator[None]:
         """Around kernels too long to drain. In here, never wait for another evaluation."""
         self.seat.stays_busy = True
@@ -155,7 +168,9 @@ class Turns:
             self.check()
             self._owned_since = time.monotonic()
             others = self._seats - {seat}
-        for process in {p for other in others for p in other.running} - self._stopped:
+        for process in {
+            p for other in others for p in other.running | other.compiling
+        } - self._stopped:
             process.pause()
             self._stopped.add(process)
         return self._drain(others, is_idle, own_solution_too and seat.solution is not None)
@@ -226,6 +241,10 @@ class Gate:
         self._held: dict[Seat, int] = {}
         self._order: list[Seat] = []  # Of both, by when they asked.
 
+    def is_held(self) -> bool:
+        """By the caller."""
+        return self._turns.seat in self._held
+
     def has_room(self, amount: int) -> bool:
         """For the caller to hold `amount` in place of what it holds."""
         with self._changed:
@@ -248,7 +267,7 @@ class Gate:
     def hold(self, amount: int = 1) -> Iterator[None]:
         """An amount above the capacity is admitted alone."""
         seat = self._turns.seat
-        if seat in self._held:
+        if self.is_held():
             yield
             return
         try:

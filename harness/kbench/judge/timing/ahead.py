@@ -7,11 +7,12 @@ shapes of a problem that has many.
 
 from statistics import median
 
-from kbench.judge.clocks import host, kept, stopping
+from kbench.judge.clocks import host, stopping
 from kbench.judge.clocks.agreement import Baseline
 from kbench.judge.clocks.stopping import LEAST_CALLS, LONG_US, STEADY_CALLS
 from kbench.judge.correctness.checks import Checks
 from kbench.judge.plan import Check
+from kbench.judge.timing import baseline
 from kbench.schema.problem import Shape
 
 WIDER_EVERY = 8  # Among so many calls one more has wider inputs: counting calls gains nothing.
@@ -26,6 +27,10 @@ def answer(checks: Checks) -> dict[str, int]:
     if len(card.unanswered) < 2 or problem.sequence_length or problem.setting.low_memory:
         return rounds
     shapes, held = problem.problem.timed, problem.footprint
+    claims = [sum(reference.stopwatch_us) for reference, _ in checks.stock.values()]
+    if max(claims) > LONG_US and not baseline.is_prepared(problem):
+        with baseline.card_alone(problem, ()):  # This shows whether it is slow by itself.
+            pass
     has_many = card.clock.own_rounds and stopping.crowd(len(shapes)) > 1
     spare = max(_SPARE_SHARE * held, _SPARE_BYTES) if has_many else 0
     for shape in sorted(shapes, key=lambda shape: checks.call_bytes[shape.name]):
@@ -35,10 +40,10 @@ def answer(checks: Checks) -> dict[str, int]:
         more = (count + wider) * checks.call_bytes[shape.name]
         if slow and card.memory.try_resize(held + more):
             held, rounds[shape.name] = held + more, count
-            _answer(checks, shape, count - kept.ROUNDS + 1, wider)  # And one that warms up.
+            _answer(checks, shape, count, wider)  # The first is live, but one more warms up.
         elif not slow and more < spare:
             spare -= more
-            _answer(checks, shape, count - kept.ROUNDS, wider)
+            _answer(checks, shape, count - 1, wider)
     return rounds
 
 

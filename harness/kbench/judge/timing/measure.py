@@ -119,9 +119,8 @@ def measure(checks: Checks, shape: Shape, shapes_left: int, rounds: int = 0) -> 
         m.calls += 1
         if m.seems_host_bound:  # Its loops may have met a bad moment of the host.
             checks.solution.loops_left = 1
-        if m.calls % kept.ROUNDS == 0:
-            m.take_kept_times(clock, shapes=shapes, ahead=bool(rounds))
-            problem.baselines[shape.name] = m.baseline
+        m.take_kept_times(clock, shapes=shapes, ahead=bool(rounds))
+        problem.baselines[shape.name] = m.baseline
         spent, used = now() - start, budget - worker.budget_s
         if m.calls % 2 == 0 and m.calls >= _FEWEST_CALLS:
             too_slow = spent > _SLOW_S or used > budget / (shapes_left + 1)

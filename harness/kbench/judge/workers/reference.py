@@ -1,16 +1,19 @@
-"""The reference's worker. It outlives evaluations, and is started anew when it has broken."""
+"""The reference's worker. It outlives evaluations, and is started anew when it has broken.
+
+The evaluations of a problem share it. One that has waited long for it may get another for itself.
+"""
 
 import contextlib
 import json
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from kbench.errors import ProblemError
 from kbench.judge.sharing.card import SharedCard
-from kbench.judge.sharing.turns import Gate
+from kbench.judge.sharing.turns import Gate, Seat
 from kbench.judge.workers.calls import Call, Inputs, Weights
 from kbench.judge.workers.model import RemoteModel
 from kbench.judge.workers.worker import PROBLEM_LIMIT_S, Worker
@@ -20,6 +23,24 @@ from kbench.schema.feedback import Failed
 from kbench.schema.verdict import Dropout
 
 Changes = Sequence[tuple[m.Widening, tuple[int, ...]]]
+
+_WORTH_A_WORKER_S = 1.5  # Of waiting for the shared one. Starting another takes about as long.
+
+
+@dataclass
+class _Desk:
+    """A worker, which serves one evaluation at a time."""
+
+    gate: Gate
+    model: RemoteModel | None = None
+    used: bool = False  # Since it was last released.
+
+
+@dataclass
+class _Customer:
+    desk: _Desk
+    leaving: contextlib.ExitStack
+    waited_s: float = 0.0
 
 
 class Reference:
@@ -35,25 +56,53 @@ class Reference:
         self._start, self._card, self._describe = start, card, describe
         self._low_memory = low_memory
         self.dropout: Dropout = "off"
-        self._gate = Gate(card.turns)
-        self._model: RemoteModel | None = None
+        self._shared = _Desk(Gate(card.turns))
+        self._customers: dict[Seat, _Customer] = {}
         self._weights: dict[str, Weights] = {}
-        self._used = False  # Since it was last released.
         self.keeps_state = False
         self._changes_globals = False
 
     @contextlib.contextmanager
+    def without_long_waits(self) -> Iterator[None]:
+        """Meanwhile the caller may get a worker of its own, which ends with this."""
+        seat = self._card.turns.seat
+        with contextlib.ExitStack() as leaving:
+            leaving.callback(self._customers.pop, seat)
+            self._customers[seat] = _Customer(self._shared, leaving)
+            yield
+
+    @contextlib.contextmanager
     def held(self) -> Iterator[RemoteModel]:
-        """It serves one evaluation at a time."""
-        with self._gate.hold():
-            if self._model and (self._model.worker.broken or self._model.worker.channel.hung_up()):
+        """The caller has the worker to itself, and it stays the same one."""
+        turns = self._card.turns
+        desk, asked = self._desk, turns.clock()
+        with desk.gate.hold():
+            if desk is self._shared and (customer := self._customers.get(turns.seat)):
+                customer.waited_s += turns.clock() - asked
+            if desk.model and (desk.model.worker.broken or desk.model.worker.channel.hung_up()):
                 self.close()
-            if self._model is None:
-                self._model = RemoteModel(self._start(), self._card, low_memory=self._low_memory)
-            self._model.keeps_state = self.keeps_state
-            self._model.worker.budget_s = PROBLEM_LIMIT_S
-            self._used = True
-            yield self._model
+            if desk.model is None:
+                desk.model = RemoteModel(self._start(), self._card, low_memory=self._low_memory)
+            desk.model.keeps_state = self.keeps_state
+            desk.model.worker.budget_s = PROBLEM_LIMIT_S
+            desk.used = True
+            yield desk.model
+
+    @property
+    def _desk(self) -> _Desk:
+        customer = self._customers.get(self._card.turns.seat)
+        return customer.desk if customer else self._shared
+
+    def _end_long_waits(self) -> None:
+        """Only before a draw, so that a new worker has made a call when it is timed."""
+        customer = self._customers.get(self._card.turns.seat)
+        if not customer or customer.waited_s < _WORTH_A_WORKER_S or self._desk.gate.is_held():
+            return
+        customer.waited_s = 0
+        if customer.leaving.enter_context(self._card.further_worker()):
+            customer.desk = _Desk(Gate(self._card.turns))
+            customer.leaving.callback(self.close)
+            self.restart(next(iter(self._weights.values())))  # A model precedes any draw.
 
     @property
     def weight_bytes(self) -> int:
@@ -69,7 +118,7 @@ class Reference:
                 values = self._copies(model, described.values)
                 weights = Weights(init, described, values, self.dropout)
                 model.construct(weights)
-                self._weights[key] = weights
+                self._weights.setdefault(key, weights)
             if self._weights[key].dropout != self.dropout:
                 self._weights[key] = replace(self._weights[key], dropout=self.dropout)
         return self._weights[key]
@@ -77,6 +126,7 @@ class Reference:
     def draw(
         self, weights: Weights, arguments: dict[str, Any], seed: int, changes: Changes
     ) -> Inputs:
+        self._end_long_waits()
         with self.held() as model:
             command = m.Draw(arguments=arguments, seed=seed, changes=list(changes))
             drawn = model.worker.ask(command, m.Drawn)
@@ -147,18 +197,18 @@ class Reference:
 
     def release(self) -> None:
         """Free all but the model. A broken worker would keep its memory, so it is closed."""
-        with self._gate.hold():
-            if self._model and self._used:
+        with (desk := self._desk).gate.hold():
+            if desk.model and desk.used:
                 with contextlib.suppress(Exception):
-                    if not self._model.worker.broken:
-                        self._model.release()
-                if self._model.worker.broken:
+                    if not desk.model.worker.broken:
+                        desk.model.release()
+                if desk.model.worker.broken:
                     self.close()
-            self._used = False
+            desk.used = False
 
     def close(self) -> None:
-        if model := self._model:
-            self._model = None
+        if model := (desk := self._desk).model:
+            desk.model = None
             with model.worker:
                 model.forget()
 

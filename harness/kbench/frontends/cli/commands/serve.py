@@ -64,7 +64,7 @@ def serve(
         list[str] | None, Option(metavar="NAME", help="A further DNS name of this server.")
     ] = None,
     workers: Annotated[
-        int | None, Option(min=1, help="Jobs in work at once. By default, 12 for each GPU.")
+        int | None, Option(min=1, help="Jobs in work at once. By default, 32 for each GPU.")
     ] = None,
     queue: Annotated[int, Option(min=1, help="The most jobs that are queued or running.")] = 256,
     accept_problems: Annotated[
