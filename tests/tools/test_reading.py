@@ -2,11 +2,12 @@
 
 import contextlib
 import threading
-import time
+from unittest import mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from judging import eventually
 from kbench.build import plain_name, variants
 from kbench.build.spec import inline_spec
 from kbench.judge.diagnostics import bottleneck, findings, sanitizer_log
@@ -219,21 +220,29 @@ def test_any_table_gives_finite_counters(rows):
         assert kernel.model_validate_json(kernel.model_dump_json()) == kernel
 
 
-def test_no_timing_starts_while_a_sanitizer_waits_for_its_kernel():
-    turns, events = Turns(), []
+@pytest.mark.parametrize("is_running", [True, False])
+def test_a_timing_waits_for_a_sanitizer_only_if_its_kernel_is_running(is_running):
+    turns, events, tool = Turns(), [], mock.Mock()
+
+    def is_idle():
+        return not is_running or "sanitized" in events
 
     def timer():
         with turns.seated(Seat(lambda: False, contextlib.nullcontext)):
             events.append("asked")
-            with turns.alone(lambda: True, own_solution_too=False):
+            with turns.alone(is_idle, own_solution_too=False):
                 events.append("timed")
 
     thread = threading.Thread(target=timer)
     with turns.seated(Seat(lambda: False, contextlib.nullcontext)):
-        with turns.nothing_timed(), turns.waiting():
-            thread.start()
-            time.sleep(0.2)
-            events.append("sanitized")
+        with turns.slow_kernels():
+            turns.seat.running.add(tool)
+            with turns.waiting():
+                thread.start()
+                assert eventually(lambda: tool.resume.called)
+            events.append("sanitized")  # Like any evaluation, it goes on while a timing waits.
+            turns.seat.running.remove(tool)
         with turns.waiting():
             thread.join()
-    assert events == ["asked", "sanitized", "timed"]
+    assert events == ["asked", *(["sanitized", "timed"] if is_running else ["timed", "sanitized"])]
+    assert tool.mock_calls == [mock.call.pause(), mock.call.resume()]

@@ -84,7 +84,7 @@ def _watch(tool: Tool, subject: Subject, program: Program) -> None:
     only = [] if tool == "initcheck" else only  # There every write counts.
     wrapper = program.wrapper(arguments.split() + only)
     with tools.started(subject, wrapper) as worker:
-        with worker.turns.nothing_timed(), contextlib.ExitStack() as on_fault:
+        with worker.turns.slow_kernels(), contextlib.ExitStack() as on_fault:
             on_fault.callback(worker.close)  # Its kernel may still be running.
             try:
                 worker.ask(m.Isolate())

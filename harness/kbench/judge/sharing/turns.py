@@ -6,6 +6,7 @@ that they wait for, and keeps them from becoming busy until it is done.
 """
 
 import contextlib
+import functools
 import threading
 import time
 from collections import deque
@@ -18,6 +19,7 @@ from kbench.sandbox import Confined
 POLL_S = 0.2  # Every thread that waits takes Python from a timing so often.
 _DRAIN_S = 10  # For the kernels of a stopped worker to end.
 _KILLED_S = 3  # For those of a killed one.
+_SLOW_DRAIN_S = 0.5  # Where a sanitizer's kernel may be running.
 _MOMENT_S = 0.1  # For a busy host, where nothing should be running.
 # Once another program is known to use the card, waiting is brief and evicts nobody for a while.
 _FOREIGN_S, _FOREIGN_DRAIN_S = 60, 1
@@ -38,7 +40,7 @@ class Seat:
     compiling: set[Confined] = field(default_factory=set)  # Those without a card, which stop too.
     solution: Confined | None = None  # Once that has loaded a solution.
     evicted: bool = False
-    stays_busy: bool = False
+    has_slow_kernels: bool = False
 
 
 class Turns:
@@ -92,7 +94,7 @@ class Turns:
     def waiting(self) -> Iterator[None]:
         """Around anything that blocks. Others may be timed meanwhile."""
         # If it is not busy, it has the card to itself, or waits already.
-        if self.seat.stays_busy or self.seat not in self._busy:
+        if self.seat not in self._busy:
             yield
             return
         self._stop_being_busy()
@@ -114,13 +116,16 @@ class Turns:
             self.seat.compiling.remove(process)
 
     @contextlib.contextmanager
-    def nothing_timed(self) -> Iterator[None]:
-        """Around kernels too long to drain. In here, never wait for another evaluation."""
-        self.seat.stays_busy = True
+    def slow_kernels(self) -> Iterator[None]:
+        """Around kernels that may be too long to drain. A timing that meets one evicts nobody, but
+        waits until this ends. In here, never wait for what another evaluation holds."""
+        self.seat.has_slow_kernels = True
         try:
             yield
         finally:
-            self.seat.stays_busy = False
+            with self._changed:
+                self.seat.has_slow_kernels = False
+                self._changed.notify_all()
 
     def check(self) -> None:
         """To be called now and then while waiting."""
@@ -159,6 +164,19 @@ class Turns:
         self._take(is_idle, own_solution_too=False)
 
     def _take(self, is_idle: Callable[[], bool], own_solution_too: bool) -> bool:
+        while True:
+            others = self._stop_the_others()
+            slow = [other for other in others if other.has_slow_kernels]
+            if not slow or self._drains(is_idle, _SLOW_DRAIN_S):
+                own_solution = own_solution_too and self.seat.solution is not None
+                return self._drain(others, is_idle, own_solution)
+            self._give_back(self.seat)
+            with self.seat.queueing(), self._changed:
+                while any(other.has_slow_kernels for other in slow):
+                    self._changed.wait(POLL_S)
+                    self.check()
+
+    def _stop_the_others(self) -> set[Seat]:
         seat = self.seat
         with self._changed:
             self._queue.append(seat)
@@ -173,15 +191,16 @@ class Turns:
         } - self._stopped:
             process.pause()
             self._stopped.add(process)
-        return self._drain(others, is_idle, own_solution_too and seat.solution is not None)
+        return others
+
+    def _drains(self, is_idle: Callable[[], bool], patience: float) -> bool:
+        deadline = time.monotonic() + patience
+        while not (idle := is_idle()) and time.monotonic() < deadline:
+            self.check()
+        return idle
 
     def _drain(self, others: set[Seat], is_idle: Callable[[], bool], own_solution: bool) -> bool:
-        def drains(patience: float) -> bool:
-            deadline = time.monotonic() + patience
-            while not (idle := is_idle()) and time.monotonic() < deadline:
-                self.check()
-            return idle
-
+        drains = functools.partial(self._drains, is_idle)
         # Whoever waits for a reply is likelier to be the cause than one that is between calls.
         groups = [[o for o in others if o.running], [o for o in others if o.solution]]
         if time.monotonic() < self._foreign_until:
