@@ -93,7 +93,7 @@ def longest_stall(verdicts: list[Verdict]) -> float:
 
 
 def judge(harness: Path, cache: Path, out: Path, args: argparse.Namespace) -> dict[str, Verdict]:
-    python(harness, cache, "-c", START).wait()
+    python(harness, cache, "-c", START, cwd=harness.parent).wait()  # There its own problems lie.
     source = ["solutions.jsonl"] if args.dataset is None else [".", "--dataset", str(args.dataset)]
     command = ["-m", "kbench", "eval", *source, "--out", str(out.absolute()), "--json"]
     began = time.monotonic()
