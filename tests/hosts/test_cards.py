@@ -54,7 +54,7 @@ def test_a_card_whose_contexts_do_not_take_turns_is_refused(
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     card = SharedCard(cards.Card("cuda", "GPU-0", "H100"))
     monkeypatch.setattr(card, "_opening", SimpleNamespace(hold=contextlib.nullcontext))
-    with pytest.raises(MachineError, match=remedy), card.admit(alone=False):
+    with pytest.raises(MachineError, match=remedy), card.admit(alone=False, workers=lambda: 2):
         pass
 
 

@@ -12,9 +12,11 @@ from kbench.judge.timing import baseline
 
 @contextlib.contextmanager
 def admitted(job: Job, room: Room) -> Iterator[Visit]:
+    def workers() -> int:
+        return 1 if job.problems.has(job.setting(room)) else 2  # It shares the reference's.
+
     if not job.card.is_open:
         job.supply.restock(2)  # Their contexts start beside the judge's own.
-    workers = 1 if job.problems.has(job.setting(room)) else 2  # It shares the reference's.
     with job.card.admit(alone=room is not Room.SHARED, workers=workers) as visit:
         if room is not Room.SHARED:
             job.problems.clear()

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -63,10 +63,12 @@ class SharedCard:
             self.device.empty_cache()
 
     @contextlib.contextmanager
-    def admit(self, *, alone: bool, workers: int = 2) -> Iterator[Visit]:
-        """`workers` are those that the evaluation adds to the card."""
+    def admit(self, *, alone: bool, workers: Callable[[], int]) -> Iterator[Visit]:
+        """`workers` counts those that the evaluation adds to the card, which a wait may change."""
         slots, visit = self._open(), Visit()
-        with slots.hold(slots.capacity if alone else workers):
+        with slots.hold(slots.capacity if alone else workers()):
+            if not alone:
+                slots.resize(workers())
             try:
                 self._await_free_memory()
                 self._join(visit)
