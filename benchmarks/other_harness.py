@@ -2,11 +2,14 @@
 
     python benchmarks/other_harness.py SETS/shapes NAME ...
 
-Each NAME is part of a solution's name in that set, for a problem without weights. `sol_execbench`
-must be importable. Both harnesses start with nothing compiled, and kbench with its daemon running.
+Each NAME is part of `problem/solution` in that set. `sol_execbench` must be importable. Both
+harnesses start with nothing compiled, and kbench with its daemon running. A definition has no
+weights, so each side constructs its model from one seed. The other harness traces every launch of
+the reference 50 times, which takes minutes for a Python loop.
 """
 
 import argparse
+import functools
 import inspect
 import json
 import os
@@ -29,7 +32,9 @@ def run({names}):
     inputs = [{names}]
     key = tuple(tuple(x.shape) for x in inputs)
     if key not in _MODELS:
-        _MODELS[key] = Model(*_ARGUMENTS[key]).to(inputs[0].device)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            _MODELS[key] = {model}(*_ARGUMENTS[key]).to(inputs[0].device)
     return _MODELS[key](*inputs)
 
 
@@ -71,15 +76,16 @@ def convert(problem: Path, solution: str, folder: Path) -> None:
         custom = dict.fromkeys(keys, {"type": "custom"})  # noqa: RUF024
         lines.append({"uuid": shape.name, "axes": shape.args | axes | more, "inputs": custom})
     parts = {"arguments": arguments, "names": ", ".join(keys), "keys": keys}
-    functions = FUNCTIONS.format(sizes=list(shapes[0].args), **parts)
+    functions = functools.partial(FUNCTIONS.format, sizes=list(shapes[0].args), **parts)
     definition = {"name": "problem", "custom_inputs_entrypoint": "draw"}
     definition |= {"axes": {axis: {"type": "var"} for axis in lines[0]["axes"]}}
     definition |= {"inputs": inputs, "outputs": outputs}
-    definition |= {"reference": (problem / "reference.py").read_text() + functions}
+    definition |= {"reference": (problem / "reference.py").read_text() + functions(model="Model")}
     spec = {"languages": ["triton"], "target_hardware": ["LOCAL"], "entry_point": "kernel.py::run"}
     submitted = {"name": "solution", "definition": "problem", "author": "an agent"}
     submitted |= {"spec": spec | {"destination_passing_style": False}}
-    submitted |= {"sources": [{"path": "kernel.py", "content": solution + functions}]}
+    content = solution + functions(model="ModelNew")
+    submitted |= {"sources": [{"path": "kernel.py", "content": content}]}
     (folder / "definition.json").write_text(json.dumps(definition))
     (folder / "workload.jsonl").write_text("\n".join(map(json.dumps, lines)))
     (folder / "solution.json").write_text(json.dumps(submitted))
@@ -96,14 +102,15 @@ def seconds(command: list, **variables: str) -> str:
 def main(folder: Path, names: list[str]) -> None:
     rows = read_rows(folder)
     for name in names:
-        (row,) = (row for row in rows if name in row["name"])
+        (row,) = (row for row in rows if name in f"{row['problem']}/{row['name']}")
         with tempfile.TemporaryDirectory() as scratch:
             (files := Path(scratch, "problem")).mkdir()
             source = f"{row['solution']}\n# {time.time()}\n"  # So that no cache knows it.
             convert(folder / "problems" / row["problem"], source, files)
-            theirs = seconds([*THEIRS, files], TRITON_CACHE_DIR=f"{scratch}/triton")
             ours = seconds([*OURS, files / "solution.json", "--runs", f"{scratch}/runs"])
-        print(f"{row['name']}: SOL-ExecBench {theirs}, kbench {ours}", flush=True)
+            print(f"{name}: kbench {ours}", flush=True)
+            theirs = seconds([*THEIRS, files], TRITON_CACHE_DIR=f"{scratch}/triton")
+            print(f"{name}: SOL-ExecBench {theirs}", flush=True)
 
 
 if __name__ == "__main__":
