@@ -55,7 +55,8 @@ INLINE void sync_warpgroup(int id) {
 INLINE void sync_cluster() {
     asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
-// Orders this thread's shared memory accesses before the copy engine's and the tensor cores'.
+// Orders this thread's shared memory accesses, and those it has awaited, before the copy engine's
+// and the tensor cores'.
 INLINE void fence_async() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
@@ -93,6 +94,18 @@ INLINE void send(const Tile& tile, uint64_t& barrier, int block) {
 }
 INLINE void prefetch(const CUtensorMap& map) {
     asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+// These three bring a tile, bytes that lie together, or one value into L2.
+INLINE void prefetch(const CUtensorMap& map, int row, int column) {
+    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];"
+                 ::"l"(&map), "r"(column), "r"(row));
+}
+INLINE void prefetch(const float* first, int bytes) {
+    const uintptr_t aligned = uintptr_t(first) / 16 * 16;
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(aligned), "r"(bytes));
+}
+INLINE void prefetch(const float* value) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(value));
 }
 INLINE float power_of_2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

@@ -77,6 +77,7 @@ struct Arguments {
     uint4* output;
     float* final_state;
     int heads, group;          // value heads, and how many of them share a key head
+    int processors;            // only INFERENCE needs this
     const int* chunk_offsets;  // INFERENCE needs none of these three
     SavedState* states;
     SavedErrors* errors;
@@ -89,7 +90,8 @@ struct Job {
     int sequence, head, first_half, begin, end, chunks;
     const float* initial_state;  // null for zeros, or for the identity if it `is_transition`
     float* final_state;          // null if it is not wanted
-    bool writes_output = true, is_transition = false;
+    int first_output = 0;        // the steps before it only carry the state
+    bool is_transition = false;
 };
 
 // The chunk of the sequence that step c takes, and its first token.
@@ -104,6 +106,12 @@ template <class P>
 INLINE int first_solved(Job job) { return P::CLUSTER > 1 ? job.first_half : 0; }
 template <class P>
 INLINE bool solves(Job job, int c) { return c % P::CLUSTER == first_solved<P>(job); }
+
+// A step without output needs neither q nor P. Only clusters that infer have such steps.
+template <class P>
+INLINE bool has_output(Job job, int c) {
+    return !P::INFERS || P::CLUSTER == 1 || c >= job.first_output;
+}
 
 INLINE uint4* block_at(SolverScratch& scratch, int i, int j) {
     return (i == j ? scratch.diagonal[i].block : scratch.below[i * (i - 1) / 2 + j]) + lane();

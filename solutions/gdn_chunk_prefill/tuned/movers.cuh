@@ -14,14 +14,38 @@ INLINE void move_keys(Shared<P>& shared, const Arguments& args, Job job) {
         const int start = start_of<P>(job, c);
         if (c >= STAGES) await(control.scanned, c / STAGES - 1);
         if (lane() == 0) {
-            arrive_expecting(control.loaded, 4 * sizeof(Tile));
+            const bool with_q = has_output<P>(job, c);
+            arrive_expecting(control.loaded, (with_q ? 4 : 2) * sizeof(Tile));
             for (int i = 0; i < 2; ++i) {
                 fetch(stage.k[i], args.k, start, column + 64 * i, control.loaded);
-                fetch(stage.q[i], args.q, start, column + 64 * i, control.loaded);
+                if (with_q) fetch(stage.q[i], args.q, start, column + 64 * i, control.loaded);
             }
         }
         __syncwarp();
     }
+}
+
+// A block has its SM to itself, so nothing hides its first wait for memory. Once its own last keys
+// are here, it brings into L2 the first inputs of the block that starts a wave later.
+template <class P>
+INLINE void prefetch_next_wave(Shared<P>& shared, const Arguments& args, Job job) {
+    const unsigned block = blockIdx.y * gridDim.x + blockIdx.x + args.processors;
+    const int sequence = block / gridDim.x, head = block % gridDim.x, last = job.chunks - 1;
+    if (sequence >= gridDim.y || last < 0) return;
+    const int start = args.cu_seqlens[sequence];
+    const int end = min(args.cu_seqlens[sequence + 1], start + CHUNK);
+    await(shared.controls[last % P::STAGES].loaded, last / P::STAGES);
+    if (lane() == 0) {
+        prefetch(args.initial_state + size_t(block) * DIM * DIM, DIM * DIM * sizeof(float));
+        for (int column = 0; column < DIM; column += 64) {
+            prefetch(args.v, start, head * DIM + column);
+            if (head % args.group) continue;
+            prefetch(args.k, start, head / args.group * DIM + column);
+            prefetch(args.q, start, head / args.group * DIM + column);
+        }
+    }
+    for (int t = start + lane(); t < end; t += 32)
+        prefetch(args.g + t * args.heads + head), prefetch(args.beta + t * args.heads + head);
 }
 
 template <class P>
@@ -72,7 +96,8 @@ INLINE void move_values(Shared<P>& shared, const Arguments& args, Job job, int s
         Tile& tile = shared.stages[c % STAGES].v[scanner];
         Control<P>& control = shared.controls[c % STAGES];
         if (c >= STAGES) await(control.scanned, c / STAGES - 1);
-        if (c >= STAGES && job.writes_output) {
+        if (P::PASS != BACKWARD) fence_async();  // here it does not hold up the scanner
+        if (c >= STAGES && has_output<P>(job, c - STAGES)) {
             const int start = start_of<P>(job, c - STAGES), live = job.end - start;
             if (live < CHUNK) {  // A whole tile would reach into the next sequence.
                 uint4* output = args.output + size_t(start) * row_pieces + column / 8 + lane() % 8;
@@ -87,7 +112,7 @@ INLINE void move_values(Shared<P>& shared, const Arguments& args, Job job, int s
         if (c < job.chunks && lane() == 0) {
             // Past the last token, the copy engine gives zeros.
             const int start = job.is_transition ? args.tokens : start_of<P>(job, c);
-            const int sent = solves<P>(job, c) ? 0 : 2;
+            const int sent = solves<P>(job, c) ? 0 : 1 + has_output<P>(job, c);  // T and P
             arrive_expecting(control.solved, (1 + sent) * sizeof(Tile));
             fetch(tile, args.v, start, column, control.solved);
         }

@@ -26,7 +26,7 @@ INLINE void scan_sequence(Shared<P>& shared, const Arguments& args, Job job, int
     else
         for (int e = 0; e < 64; ++e)
             state[e] = job.is_transition && first_row + row_of(e) == column_of(e);
-    for (unsigned c = 0; c < job.chunks; ++c) {
+    const auto step = [&](unsigned c, auto output) {
         auto& stage = shared.stages[c % STAGES];
         Control<P>& control = shared.controls[c % STAGES];
         Tile& v = stage.v[scanner];
@@ -35,15 +35,18 @@ INLINE void scan_sequence(Shared<P>& shared, const Arguments& args, Job job, int
         if constexpr (P::PASS == BACKWARD)
             scan_backwards(state, stage, control, v, w, c / STAGES, args, at);
         else
-            scan(state, stage, control, v, w, c / STAGES, args, at);
+            scan<decltype(output)::value>(state, stage, control, v, w, c / STAGES, args, at);
         arrive(control.scanned);
         if constexpr (P::CLUSTER > 1) {
             __syncwarp();
             if (!solves<P>(job, c) && lane() == 0)
                 arrive(control.scanned_there, 1 - job.first_half);
         }
-    }
-    if (P::PASS == SEGMENTS && !job.final_state) return;
+    };
+    unsigned c = 0;
+    for (; !has_output<P>(job, c); ++c) step(c, std::false_type());
+    for (; c < job.chunks; ++c) step(c, std::true_type());
+    if (P::INFERS && P::CLUSTER > 1 && !job.final_state) return;
     for (int e = 0; e < 64; e += 2)
         *(float2*)&job.final_state[first + row_of(e) * DIM + column_of(e)] =
             {state[e], state[e + 1]};
@@ -63,6 +66,7 @@ delta_rule(const __grid_constant__ Arguments args) {
     job.chunks = (job.end - job.begin + CHUNK - 1) / CHUNK;
     job.initial_state = args.initial_state, job.final_state = args.final_state;
     if (P::PASS == SEGMENTS) narrow_to_segment(job, args);
+    if (P::PASS == INFERENCE && P::CLUSTER > 1 && gridDim.z > 1) share_outputs(job);
     if (threadIdx.x < P::STAGES) {
         Control<P>& control = shared.controls[threadIdx.x];
         const int solvers = solves<P>(job, threadIdx.x) ? 128 : 0;
@@ -87,6 +91,7 @@ delta_rule(const __grid_constant__ Arguments args) {
         if (w == 0) move_keys(shared, args, job);
         else if (w == 3) move_gates(shared, args, job);
         else if (w <= SCANNERS) move_values(shared, args, job, w - 1);
+        if (P::PASS == INFERENCE && P::BLOCKS == 1 && w == 0) prefetch_next_wave(shared, args, job);
     }
     if (P::CLUSTER > 1) sync_cluster();  // until then, the other block uses this one's memory
 }

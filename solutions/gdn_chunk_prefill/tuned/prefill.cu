@@ -64,8 +64,10 @@ void prefill(torch::Tensor q, torch::Tensor k, torch::Tensor v, torch::Tensor g,
     beta = beta.contiguous(), initial_state = initial_state.contiguous();
     Arguments args = arguments(q, k, v, g, beta, initial_state, cu_seqlens, output, final_state);
     const int sequences = initial_state.size(0);
-    args.tokens = v.size(1);
+    args.tokens = v.size(1), args.processors = processors;
     args.segments = count_segments(args.tokens, std::max(sequences, 1), args.heads, processors);
     if (args.segments >= FEWEST_SEGMENTS) prefill_in_segments(args, initial_state);
+    else if (4 * args.heads * sequences <= processors)
+        launch_plan<Plan<INFERENCE, 1>>(args, sequences, 2);  // see `share_outputs`
     else launch<INFERENCE>(args, sequences, processors);
 }

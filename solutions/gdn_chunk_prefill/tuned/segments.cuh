@@ -18,16 +18,25 @@ inline int summaries(int segments) { return 2 * segments - 3; }
 
 INLINE void narrow_to_segment(Job& job, const Arguments& args) {
     const int last = args.segments - 1;
-    job.writes_output = !args.summarises;
     job.is_transition = args.summarises && blockIdx.z >= last;
     const int segment = blockIdx.z - (job.is_transition ? last - 1 : 0);
     const int length = (job.chunks + last) / args.segments * CHUNK;
     job.begin = min(job.begin + segment * length, job.end);
     job.end = min(job.begin + length, job.end);
     job.chunks = (job.end - job.begin + CHUNK - 1) / CHUNK;
+    if (args.summarises) job.first_output = job.chunks;
     if (segment > 0)
         job.initial_state = args.summarises ? nullptr : carried_into(args, segment, false);
     if (segment < last)
         job.final_state =
             args.summarises ? carried_into(args, segment + 1, job.is_transition) : nullptr;
+}
+
+// With room for only two clusters a head, both start from the first token. One gives the early
+// outputs. The other carries the state past those chunks, which takes about a fifth less
+// time, and gives the rest. With four fifths of the chunks early, they end nearly together.
+INLINE void share_outputs(Job& job) {
+    const int early_chunks = (4 * job.chunks + 4) / 5;
+    if (blockIdx.z == 0) job.chunks = early_chunks, job.final_state = nullptr;
+    else job.first_output = early_chunks;
 }

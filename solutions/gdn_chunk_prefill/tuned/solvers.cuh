@@ -38,19 +38,22 @@ INLINE void invert_block(float (&half_row)[8], const float (&n)[8], const float*
 
 // Warp w makes rows 16 w to 16 w + 15 of T and P. Products of blocks run in float16, which has
 // three more bits than the bfloat16 of T; normalised keys keep every value near 1 or below.
-template <class P>
+// Without OUTPUT there is no P.
+template <bool OUTPUT, class P>
 INLINE void solve(Stage<P>& stage, int w, int barrier_id) {
     SolverScratch& scratch = stage.scratch;
     float kk[32], qk[32];
     wgmma_begin();
     for (int i = 0; i < 8; ++i) wgmma(kk, columns(stage.k, i), columns(stage.k, i), i > 0);
-    for (int i = 0; i < 8; ++i) wgmma(qk, columns(stage.q, i), columns(stage.k, i), i > 0);
+    if (OUTPUT)
+        for (int i = 0; i < 8; ++i) wgmma(qk, columns(stage.q, i), columns(stage.k, i), i > 0);
     wgmma_commit();
     const float *log_decay = scratch.log_decay, *beta = scratch.beta;
     const float own[2] = {log_decay[16 * w + row_of(0)], log_decay[16 * w + row_of(2)]};
     const float own_beta[2] = {beta[16 * w + row_of(0)], beta[16 * w + row_of(2)]};
     float4 next = at_columns(log_decay);
-    wgmma_wait<0>(), pin(kk), pin(qk);
+    wgmma_wait<0>(), pin(kk);
+    if (OUTPUT) pin(qk);
 
     float diagonal[8];
 #pragma unroll
@@ -66,14 +69,14 @@ INLINE void solve(Stage<P>& stage, int w, int barrier_id) {
                 float decay = j < w || column_of(e) <= row_of(e) ? power_of_2(gap) : 0.0f;
                 if (P::PASS == TRAINING) decay *= of_column(earlier_beta, e);
                 diagonal[e] = -kk[8 * j + e] * decay;  // the last j leaves the diagonal block here
-                scores[e] = qk[8 * j + e] * decay;
+                scores[e] = OUTPUT ? qk[8 * j + e] * decay : 0.0f;
                 if (P::PASS == BACKWARD) diagonal[e] *= own_beta[e / 2 % 2], scores[e] *= SCALE;
             }
-            p = to_bfloat16(scores);
+            if (OUTPUT) p = to_bfloat16(scores);
             if (P::PARTS > 1) p_low = low_part(scores, p);
             if (j < w) store(block_at(scratch, w, j), to_half(diagonal));
         }
-        store(block_at(stage.p[0], w, j), p);
+        if (OUTPUT) store(block_at(stage.p[0], w, j), p);
         if constexpr (P::PARTS > 1) store(block_at(stage.p[1], w, j), p_low);
     }
 
@@ -130,11 +133,13 @@ INLINE void solve_sequence(Shared<P>& shared, Job job, int solver) {
         // be, since the stage's previous chunk is the other solver's.
         if (P::STAGES % P::SOLVERS && c >= P::STAGES) await(control.scanned, c / P::STAGES - 1);
         await(control.loaded, c / P::STAGES);
-        solve(stage, w, 1 + solver);
+        if (has_output<P>(job, c)) solve<true>(stage, w, 1 + solver);
+        else solve<false>(stage, w, 1 + solver);
         if constexpr (P::CLUSTER > 1) {
             sync_warpgroup(1 + solver);
-            const Tile& tile = w ? stage.t[0] : stage.p[0];
-            if (w < 2 && lane() == 0) send(tile, control.solved, 1 - job.first_half);
+            const Tile& tile = w ? stage.p[0] : stage.t[0];
+            if (w < 1 + has_output<P>(job, c) && lane() == 0)
+                send(tile, control.solved, 1 - job.first_half);
         }
         arrive(control.solved);
     }
