@@ -42,8 +42,8 @@ INLINE void await(uint64_t& barrier, int round) {
     asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1;"
                  "@!p bra again; }" ::"r"(address(&barrier)), "r"(round & 1) : "memory");
 }
-INLINE void sync_warpgroup(int id) {
-    asm volatile("bar.sync %0, 128;" ::"r"(id) : "memory");
+INLINE void sync_threads(int id, int threads) {
+    asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 // Orders this thread's shared memory accesses before the copy engine's and the tensor cores'.
 INLINE void fence_async() {
@@ -63,7 +63,7 @@ INLINE void fetch(T& to, const T& from, uint64_t& barrier) {
                  ::"r"(address(&to)), "l"(&from), "n"(sizeof(T)), "r"(address(&barrier))
                  : "memory");
 }
-INLINE void prefetch(const float* line) {
+INLINE void prefetch(const void* line) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
 }
 INLINE float power_of_2(float x) {

@@ -49,19 +49,33 @@ def after_norm(linear: nn.Module, norm: nn.Module) -> tuple[Tensor, Tensor]:
     return linear.weight * norm.weight, linear.bias + linear.weight @ norm.bias
 
 
+def centred(outputs: Tensor) -> Tensor:
+    """Only LayerNorms read x, so what is added to it may as well have a mean of zero."""
+    return outputs - outputs.mean(dim=0)
+
+
+def pair_gates(outputs: Tensor) -> Tensor:
+    """in_proj's outputs, with x1 and v in turns of eight, so that a thread has both."""
+    pairs = outputs[WIDTH:].unflatten(0, (2, -1, 8)).transpose(0, 1)
+    return torch.cat([outputs[:WIDTH], pairs.flatten(0, 2)])
+
+
 def pack_dense(layer: nn.Module, following: nn.Module) -> tuple[Tensor, Tensor]:
     """The slabs and the biases from one layer's out_proj to the next one's in_proj."""
-    out_proj, fc2 = layer.mixer.out_proj, layer.mlp.fc2
+    out_proj, out_bias = centred(layer.mixer.out_proj.weight), centred(layer.mixer.out_proj.bias)
+    fc2, fc2_bias = centred(layer.mlp.fc2.weight), centred(layer.mlp.fc2.bias)
     fc1, fc1_bias = after_norm(layer.mlp.fc1, layer.norm2)
-    in_proj, in_bias = after_norm(following.mixer.in_proj, following.norm1)
-    out, up, down, into = map(into_slabs, (out_proj.weight, fc1, fc2.weight, in_proj))
-    # fc2's axes: half of the outputs, round of the MLP, half of its inputs, tile of a slab.
-    high, low = (part.reshape(2, INNER // 128, 2, 2, -1) for part in (down.high, down.low))
-    rounds = (up.by_outputs, high.permute(1, 2, 0, 3, 4), low.permute(1, 0, 3, 2, 4))
+    in_proj, in_bias = map(pair_gates, after_norm(following.mixer.in_proj, following.norm1))
+    out, up, down, into = map(into_slabs, (out_proj, fc1, fc2, in_proj))
+    # In fc2's high slabs, the two halves of the outputs take turns every 16 inputs.
+    high = into_slabs(fc2.view(2, 128, -1, 16).permute(1, 2, 0, 3).flatten(1)).high
+    # The low ones' axes: half of the outputs, round of the MLP, half of its inputs, tile of a slab.
+    low = down.low.reshape(2, INNER // 128, 2, 2, -1)
+    rounds = (up.by_outputs, high.view(INNER // 128, -1), low.permute(1, 0, 3, 2, 4))
     mlp = torch.cat([part.flatten(1) for part in rounds], dim=1)
     slabs = torch.cat([part.flatten() for part in (out.by_outputs, mlp, into.by_outputs)])
     units = torch.stack([out.unit, up.unit, down.unit, into.unit])
-    return slabs, torch.cat([fc2.bias, units, out_proj.bias, fc1_bias, in_bias])
+    return slabs, torch.cat([fc2_bias / down.unit, units, out_bias, fc1_bias, in_bias])
 
 
 def into_rows(embeddings: Tensor) -> Tensor:
@@ -71,10 +85,10 @@ def into_rows(embeddings: Tensor) -> Tensor:
 
 
 def scrambled_spectrum(h: Tensor) -> Tensor:
-    """Frequency a + 16 b + 32 c + 512 d goes to [b, d, a, c], where the FFT kernel has it."""
+    """Frequency a + 8 b + 256 c + 512 d goes to [d, a, b, c], where the FFT kernel has it."""
     turned = h * torch.exp(-0.5j * torch.pi / FFT_SIZE * torch.arange(h.shape[1], device=h.device))
     spectrum = torch.fft.fft(turned, FFT_SIZE, norm="forward")
-    return spectrum.reshape(WIDTH, 16, 16, 2, 16).permute(0, 3, 1, 4, 2).contiguous()
+    return spectrum.reshape(WIDTH, 16, 2, 32, 8).permute(0, 1, 4, 3, 2).contiguous()
 
 
 class Packed(NamedTuple):
@@ -83,8 +97,9 @@ class Packed(NamedTuple):
     length: int
     processors: int
     embeddings: Tensor
-    table: Tensor  # layer 0's in_proj of each token, [3 WIDTH, 16]
+    table: Tensor  # layer 0's in_proj of each token, and then zeros: [3 WIDTH, 32]
     dense: list[tuple[Tensor, Tensor]]
+    taps: list[Tensor]  # the short filters, each with its bias: [3 WIDTH, 4]
     filters: list[Tensor]  # [WIDTH, length]
     spectra: list[Tensor]
 
@@ -94,10 +109,14 @@ def pack(backbone: nn.Module, length: int) -> Packed:
     card = torch.cuda.get_device_properties(embeddings.device)
     if card.major != 9:
         raise RuntimeError(f"this solution needs an H100 or H200, not {card.name}")
-    table = layers[0].mixer.in_proj(layers[0].norm1(embeddings)).T.contiguous()
+    table = layers[0].mixer.in_proj(layers[0].norm1(embeddings)).T
+    table = F.pad(table, (0, 32 - table.shape[1])).contiguous()
     dense = [pack_dense(layers[i], layers[i + 1]) for i in range(LAYERS - 1)]
-    taps = [long_filter(layer.mixer.filter_fn, length).T for layer in layers]
-    filters = [F.pad(h, (0, length - h.shape[1])).contiguous() for h in taps]
+    shorts = [layer.mixer.short_filter for layer in layers]
+    taps = [torch.cat([short.weight[:, 0], short.bias[:, None]], dim=1) for short in shorts]
+    longs = [long_filter(layer.mixer.filter_fn, length).T for layer in layers]
+    filters = [F.pad(h, (0, length - h.shape[1])).contiguous() for h in longs]
     spectra = [scrambled_spectrum(h) for h in filters[:-1]]
     processors = card.multi_processor_count
-    return Packed(length, processors, into_rows(embeddings), table, dense, filters, spectra)
+    rows = into_rows(centred(embeddings.T).T.contiguous())
+    return Packed(length, processors, rows, table, dense, taps, filters, spectra)

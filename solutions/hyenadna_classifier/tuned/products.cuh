@@ -14,8 +14,8 @@ constexpr float LOST_SCALE = 2048.0f;
 
 // `high` has each value as float16. In its place, `low` has the two float8 factors.
 struct Split { Block high, low; };
-struct Operand { Tile high[4], low[4]; };  // activations: 64 tokens × WIDTH
-struct Slab { Tile tiles[2]; };            // weights, high or low: 128 outputs × 64 inputs
+struct Slab { Tile tiles[2]; };            // 128 outputs or tokens × 64 inputs, high or low
+struct Operand { Slab low[4], high[4]; };  // activations: TOKENS × WIDTH
 
 struct alignas(16) Bias { float values[128]; };
 
@@ -25,18 +25,34 @@ struct Slots {
     uint64_t filled[SLOTS], emptied[SLOTS];
 };
 
+// Where the tensor cores find a slab, in units of 16 bytes.
+struct Matrix {
+    uint32_t start;
+    INLINE Matrix slab(int i) const { return {start + i * uint32_t(sizeof(Slab) / 16)}; }
+    INLINE Matrix tile(int i) const { return {start + i * uint32_t(sizeof(Tile) / 16)}; }
+    // The descriptor of 16 columns.
+    INLINE uint64_t columns(int i) const {
+        constexpr uint64_t SWIZZLED = 1ull << 62, EIGHT_ROWS = 1024ull / 16 << 32;
+        return SWIZZLED | EIGHT_ROWS | (start + 2 * i);
+    }
+};
+
+INLINE Matrix matrix(const Slab* slabs) { return {address(slabs) / 16 % 16384 + (1 << 16)}; }
+
+// Slabs are taken and released in the order in which they come.
 struct Ring {
     Slots& slots;
-    int slot = 0, round = 0;
+    int slot = 0, round = 0, oldest = 0;
     INLINE void advance() { if (++slot == SLOTS) slot = 0, ++round; }
-    INLINE const Tile* take() {
+    INLINE Matrix take() {
         await(slots.filled[slot], round);
-        const Tile* tiles = slots.slabs[slot].tiles;
+        const Matrix taken = matrix(slots.slabs).slab(slot);
         advance();
-        return tiles;
+        return taken;
     }
-    INLINE void release(int ago) {
-        if (lane() == 0) arrive(slots.emptied[slot - ago + SLOTS * (slot < ago)]);
+    INLINE void release() {
+        if (lane() == 0) arrive(slots.emptied[oldest]);
+        if (++oldest == SLOTS) oldest = 0;
     }
 };
 
@@ -51,30 +67,28 @@ INLINE Split split(const float* x) {
     return parts;
 }
 
-// The descriptor of 16 columns of tiles that stand one above the other.
-INLINE uint64_t columns(const Tile* tiles, int i) {
-    constexpr uint64_t SWIZZLED = 1ull << 62, EIGHT_ROWS = 1024ull / 16 << 32;
-    return SWIZZLED | EIGHT_ROWS | (address(tiles) / 16 % 16384 + 2 * i + (1 << 16));
-}
-
-// d = a Wᵀ, for this warpgroup's operand and the next 128 outputs. `meanwhile(k)` runs while the
-// tensor cores work on slab k of the eight.
-template <typename Meanwhile>
-INLINE void multiply(float (&d)[64], const Operand* operands, Ring& ring, Meanwhile meanwhile) {
-    const Operand& a = operands[warp() / 4];  // anew, or its 32 descriptors would stay in registers
+// A warpgroup's half of the product with the next 128 outputs: d = a Wᵀ for 64 tokens, or if
+// TRANSPOSED d = W aᵀ for 64 outputs. `meanwhile(k)` runs while the tensor cores work on slab k of
+// the eight.
+template <bool TRANSPOSED, typename Meanwhile>
+INLINE void multiply(float (&d)[64], const Operand& operand, Ring& ring, Meanwhile meanwhile) {
+    // The shuffle hides that this never changes, or 32 descriptors would stay in registers.
+    const Matrix activations = {__shfl_sync(~0u, matrix(operand.low).start, 0)};
+    const int group = warp() / 4;
     __syncwarp();
 #pragma unroll
     for (int k = 0; k < 8; ++k) {
-        const Tile* w = ring.take();
+        const Matrix w = ring.take(), a = activations.slab(k);
+        const Matrix left = (TRANSPOSED ? w : a).tile(group), right = TRANSPOSED ? a : w;
         wgmma_begin();
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            if (k < 4) wgmma_float8(d, columns(&a.low[k], i), columns(w, i), k + i > 0);
-            else wgmma_half(d, columns(&a.high[k - 4], i), columns(w, i), true);
+            if (k < 4) wgmma_float8(d, left.columns(i), right.columns(i), k + i > 0);
+            else wgmma_half(d, left.columns(i), right.columns(i), true);
         }
         wgmma_commit();
-        if (k % 4) wgmma_wait<1>(), ring.release(2);
+        if (k % 4) wgmma_wait<1>(), ring.release();
         meanwhile(k);
-        if (k % 4 == 3) wgmma_wait<0>(), ring.release(1), pin(d);
+        if (k % 4 == 3) wgmma_wait<0>(), ring.release(), pin(d);
     }
 }

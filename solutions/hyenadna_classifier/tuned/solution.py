@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torch.utils.cpp_extension import load
 from weights import LAYERS, WIDTH, model_weights
 
-PAD = 4
-TOKENS = 128  # y and z lie as [batch, length / TOKENS, channels, TOKENS]
-SOURCES = ["bindings.cpp", "convolve.cu", "dense.cu"]
+TOKENS = 128  # y lies as [batch, length / TOKENS, WIDTH, TOKENS]
+PROJECTED = WIDTH * (2 * TOKENS + 8)  # floats in a `Projected` of common.cuh, of which z consists
+SOURCES = ["bindings.cpp", "convolve.cu", "dense.cu", "tokens.cu"]
 
 kernels = load(
     name="hyenadna_classifier_tuned",
@@ -24,10 +24,11 @@ kernels = load(
 )
 
 
-def convolve_by_cufft(z: Tensor, short: nn.Module, h: Tensor) -> Tensor:
-    x0, x1, v = short(F.pad(z, (2, 0))).chunk(3, dim=1)
-    length = h.shape[1]
-    spectrum = torch.fft.rfft(v * x1, 2 * length) * torch.fft.rfft(h, 2 * length)
+def convolve_by_cufft(z: Tensor, taps: Tensor, windows: Tensor, h: Tensor) -> Tensor:
+    batch, length = len(windows), h.shape[1]
+    x0, u = z.new_empty(2, batch, WIDTH, length)
+    kernels.unpack(z, taps, windows, x0, u)
+    spectrum = torch.fft.rfft(u, 2 * length) * torch.fft.rfft(h, 2 * length)
     y = x0 * torch.fft.irfft(spectrum)[..., :length]
     return y.unflatten(2, (-1, TOKENS)).transpose(1, 2).contiguous()
 
@@ -41,30 +42,29 @@ class ModelNew(nn.Module):
     @torch.no_grad()
     def forward(self, input_ids: Tensor) -> Tensor:
         backbone = self.model.hyena.backbone
-        last = (((input_ids == PAD).int().argmax(dim=1) - 1) % input_ids.shape[1]).int()
-        # Every layer is causal, so tokens added at the end change nothing.
-        tokens = F.pad(input_ids.int(), (0, -input_ids.shape[1] % TOKENS)).contiguous()
-        batch, length = tokens.shape
+        batch, length = len(input_ids), input_ids.shape[1] + -input_ids.shape[1] % TOKENS
+        windows = input_ids.new_empty(batch, length // 4, dtype=torch.int32)
+        last = windows.new_empty(batch)
+        kernels.read_tokens(input_ids.long().contiguous(), windows, last)
         if self.packed is None or self.packed.length != length:
             self.packed = pack(backbone, length)
-        _, processors, x_in, z_in, dense, filters, spectra = self.packed
+        _, processors, x_in, z_in, dense, taps, filters, spectra = self.packed
 
         x, x_last = x_in.new_empty(batch, length, WIDTH), x_in.new_empty(batch, WIDTH)
-        y, z = (x.new_empty(batch, length // TOKENS, n * WIDTH, TOKENS) for n in (1, 3))
+        y, z = torch.empty_like(x), x.new_empty(batch, length // TOKENS, PROJECTED)
         for i in range(LAYERS - 1):
-            short, final = backbone.layers[i].mixer.short_filter, i == LAYERS - 2
             if length <= FFT_SIZE:
-                kernels.convolve(z_in, short.weight, short.bias, tokens, spectra[i], y, processors)
+                kernels.convolve(z_in, taps[i], windows, spectra[i], y, processors)
             else:
-                plain = z.transpose(1, 2).flatten(2) if i else z_in.T[tokens].mT
-                y = convolve_by_cufft(plain, short, filters[i])
+                y = convolve_by_cufft(z_in, taps[i], windows, filters[i])
+            final = i == LAYERS - 2
             x_out = x_last if final else x
-            kernels.dense(*dense[i], y, x_in, tokens, last, x_out, z, final, processors)
+            weights = (*dense[i], taps[i + 1])
+            kernels.dense(*weights, y, x_in, windows, last, x_out, z, final, processors)
             x_in, z_in = x, z
 
-        layer = backbone.layers[-1]
-        short, y = layer.mixer.short_filter, x.new_empty(batch, WIDTH)
-        kernels.convolve_last(z, short.weight, short.bias, tokens, filters[-1], last, y)
+        layer, y = backbone.layers[-1], x.new_empty(batch, WIDTH)
+        kernels.convolve_last(z, taps[-1], windows, filters[-1], last, y)
         x = x_last + layer.mixer.out_proj(y)
         x = x + layer.mlp.fc2(F.gelu(layer.mlp.fc1(layer.norm2(x)), approximate="tanh"))
         return self.model.score(backbone.ln_f(x))
