@@ -557,6 +557,19 @@ def test_a_shortage_of_memory_in_company_is_first_met_by_trying_again():
     assert rooms == [Room.SHARED, Room.SHARED, Room.ALONE, Room.LOW_MEMORY, None]
 
 
+def test_one_whose_problem_came_while_it_waited_holds_no_room_for_a_reference(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    card, counts = SharedCard(Card("cpu", "0", "test")), iter([2, 1])
+    card._slots, card.total_bytes = Gate(card.turns, 3), 100
+
+    def has_room_for_two():
+        with card.turns.seated(seat()):
+            return card._slots.has_room(2)
+
+    with card.turns.seated(seat()), card.admit(alone=False, workers=lambda: next(counts)):
+        assert ThreadPoolExecutor(1).submit(has_room_for_two).result()
+
+
 def test_nobody_joins_others_on_a_card_that_is_nearly_full(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # As the device does, but only for this test.
     monkeypatch.setattr(shared_card, "_FULL_POLL_S", 0.001)
