@@ -186,9 +186,8 @@ class Turns:
             self.check()
             self._owned_since = time.monotonic()
             others = self._seats - {seat}
-        for process in {
-            p for other in others for p in other.running | other.compiling
-        } - self._stopped:
+        at_work = {process for other in others for process in other.running | other.compiling}
+        for process in at_work - self._stopped:
             process.pause()
             self._stopped.add(process)
         return others
