@@ -53,10 +53,10 @@ def test_only_a_fault_of_kbench_is_tried_again(monkeypatch, kind, tries):
     assert (9 - len(left), len(retries)) == (tries, tries - 1)
 
 
-def test_each_gpu_gets_twenty_and_each_core_one(monkeypatch):
+def test_each_gpu_gets_thirty_two_and_each_core_one(monkeypatch):
     monkeypatch.setattr(cards, "gpus", lambda: [cards.Card("cuda", str(n), "H") for n in range(3)])
     chosen = [Options(), Options(card=1), Options(device="cpu")]
-    assert [Executor(options).capacity() for options in chosen] == [60, 20, len(cards.cores())]
+    assert [Executor(options).capacity() for options in chosen] == [96, 32, len(cards.cores())]
 
 
 def test_map_fills_the_capacity_and_gives_every_item_once():

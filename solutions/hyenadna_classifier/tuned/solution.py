@@ -43,13 +43,13 @@ class ModelNew(nn.Module):
     def forward(self, input_ids: Tensor) -> Tensor:
         backbone = self.model.hyena.backbone
         batch, length = len(input_ids), input_ids.shape[1] + -input_ids.shape[1] % TOKENS
-        windows = input_ids.new_empty(batch, length // 4, dtype=torch.int32)
-        last = windows.new_empty(batch)
-        kernels.read_tokens(input_ids.long().contiguous(), windows, last)
         if self.packed is None or self.packed.length != length:
             self.packed = pack(backbone, length)
         _, processors, x_in, z_in, dense, taps, filters, spectra = self.packed
 
+        windows = input_ids.new_empty(batch, length // 4, dtype=torch.int32)
+        last = windows.new_empty(batch)
+        kernels.read_tokens(input_ids.long().contiguous(), windows, last)
         x, x_last = x_in.new_empty(batch, length, WIDTH), x_in.new_empty(batch, WIDTH)
         y, z = torch.empty_like(x), x.new_empty(batch, length // TOKENS, PROJECTED)
         for i in range(LAYERS - 1):
