@@ -333,7 +333,7 @@ dense_kernel(const DenseArguments args) {
     auto& shared = *reinterpret_cast<DenseShared*>(memory);
     if (threadIdx.x < SLOTS) {
         barrier_init(shared.slots.filled[threadIdx.x], 1);
-        barrier_init(shared.slots.emptied[threadIdx.x], 8);
+        barrier_init(shared.slots.emptied[threadIdx.x], 256);
         fence_async();
     }
     if (threadIdx.x < sizeof(Constants) / sizeof(float))

@@ -31,8 +31,9 @@ INLINE uint32_t address(const void* shared) { return __cvta_generic_to_shared(sh
 INLINE void barrier_init(uint64_t& barrier, int arrivals) {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address(&barrier)), "r"(arrivals));
 }
-INLINE void arrive(uint64_t& barrier) {
-    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address(&barrier)) : "memory");
+INLINE void arrive(uint64_t& barrier, int count) {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0], %1;" ::"r"(address(&barrier)), "r"(count)
+                 : "memory");
 }
 INLINE void arrive_expecting(uint64_t& barrier, int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"

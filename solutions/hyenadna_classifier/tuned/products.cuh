@@ -50,8 +50,10 @@ struct Ring {
         advance();
         return taken;
     }
-    INLINE void release() {
-        if (lane() == 0) arrive(slots.emptied[oldest]);
+    // Where the bias is released too, each thread arrives for its own reads.
+    INLINE void release(bool with_bias = false) {
+        if (with_bias) arrive(slots.emptied[oldest], 1);
+        else if (lane() == 0) arrive(slots.emptied[oldest], 32);
         if (++oldest == SLOTS) oldest = 0;
     }
 };
@@ -87,7 +89,7 @@ INLINE void multiply(float (&d)[64], const Operand& operand, Ring& ring, Meanwhi
             else wgmma_half(d, left.columns(i), right.columns(i), true);
         }
         wgmma_commit();
-        if (k % 4) wgmma_wait<1>(), ring.release();
+        if (k % 4) wgmma_wait<1>(), ring.release(k == 7 - SLOTS + 1);
         meanwhile(k);
         if (k % 4 == 3) wgmma_wait<0>(), ring.release(), pin(d);
     }
