@@ -50,6 +50,10 @@ def eager(reference: nn.Module, inputs: list[Tensor]) -> Call:
     return partial(reference, *inputs)
 
 
+def compiled(reference: nn.Module, inputs: list[Tensor]) -> Call:
+    return partial(torch.compile(reference, dynamic=False), *inputs)
+
+
 def with_tf32(contender: Contender, reference: nn.Module, inputs: list[Tensor]) -> Call:
     exact = contender(reference, inputs)
 
@@ -209,8 +213,10 @@ def compare(problem: str, args: argparse.Namespace, peak: float) -> Iterator[Row
     paths = {n: ROOT / "solutions" / problem / n / "solution.py" for n in ("tuned", "simple")}
     paths |= {name: folder / path for name, path in settings["baselines"].items()}
     contenders = {name: partial(solution, source, path) for name, path in paths.items()}
+    if "torch.compile" in contenders:  # The baseline leaves small inputs to eager PyTorch.
+        contenders["torch.compile"] = compiled
     if problem == "hyenadna_classifier":  # no baseline, since it is beyond the problem's limit
-        contenders["torch.compile-tf32"] = partial(with_tf32, contenders["torch.compile"])
+        contenders["torch.compile-tf32"] = partial(with_tf32, compiled)
     contenders["eager"] = eager
 
     others = [{"name": name, "args": sizes} for name, sizes in OTHER_SHAPES[problem].items()]
