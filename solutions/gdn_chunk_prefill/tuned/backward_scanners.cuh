@@ -21,11 +21,11 @@ INLINE void scan_backwards(float (&dstate)[64], Stage<P>& stage, Control<P>& con
     await(control.loaded, round);
     for (int i = 0; i < 8; ++i) high[i] = to_bfloat16(dstate + 8 * i);
     wgmma_begin();
-    for (int i = 0; i < 8; ++i) wgmma(f, high[i], columns(stage.k, i), i > 0);
+    for (int i = 0; i < 8; ++i) wgmma(f, high[i], columns(stage.k(), i), i > 0);
     wgmma_commit();
     for (int i = 0; i < 8; ++i) low[i] = low_part(dstate + 8 * i, high[i]);
     wgmma_begin();
-    for (int i = 0; i < 8; ++i) wgmma(f, low[i], columns(stage.k, i), true);
+    for (int i = 0; i < 8; ++i) wgmma(f, low[i], columns(stage.k(), i), true);
     wgmma_commit();
     save(args.states[at.chunk].blocks[at.row], high);
     const float decay_of_chunk = control.total_decay;
@@ -52,7 +52,7 @@ INLINE void scan_backwards(float (&dstate)[64], Stage<P>& stage, Control<P>& con
         decayed[j] = to_bfloat16(scaled);
     }
     wgmma_begin();
-    for (int j = 0; j < 4; ++j) wgmma_wide(dstate, decayed[j], rows(stage.q, j));
+    for (int j = 0; j < 4; ++j) wgmma_wide(dstate, decayed[j], rows(stage.q(), j));
     wgmma_commit();
 
     wgmma_wait<1>(), pin(f);
@@ -74,8 +74,8 @@ INLINE void scan_backwards(float (&dstate)[64], Stage<P>& stage, Control<P>& con
         for (int i = 0; i < 8; ++i) scaled[i] = f[8 * j + i] * of_column(of_error[j], i);
         high[j] = to_bfloat16(scaled), low[j] = low_part(scaled, high[j]);
         wgmma_begin();
-        wgmma_wide(dstate, high[j], rows(stage.k, j));
-        wgmma_wide(dstate, low[j], rows(stage.k, j));
+        wgmma_wide(dstate, high[j], rows(stage.k(), j));
+        wgmma_wide(dstate, low[j], rows(stage.k(), j));
         wgmma_commit();
     }
     for (int j = 0; j < 4; ++j)

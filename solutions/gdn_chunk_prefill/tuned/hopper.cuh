@@ -186,12 +186,13 @@ INLINE void wgmma_wide(float (&d)[64], Block a, uint64_t b) {
                  "}, {%64,%65,%66,%67}, %68, 1, 1, 1, 1;"
                  : ACC32(d, 0), ACC32(d, 32) : PAIRS("r", a), "l"(b));
 }
-template <Order A>
+template <Order A, Order B = BY_ROWS>
 INLINE void wgmma_wide(float (&d)[64], uint64_t a, uint64_t b, bool add) {
     asm volatile("{ .reg .pred p; setp.ne.b32 p, %66, 0;"
                  "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" FIRST_32 "," NEXT_32
-                 "}, %64, %65, p, 1, 1, %67, 1; }"
-                 : ACC32(d, 0), ACC32(d, 32) : "l"(a), "l"(b), "r"(int(add)), "n"(int(A)));
+                 "}, %64, %65, p, 1, 1, %67, %68; }"
+                 : ACC32(d, 0), ACC32(d, 32)
+                 : "l"(a), "l"(b), "r"(int(add)), "n"(int(A)), "n"(int(B)));
 }
 // Keeps the compiler from moving uses of `d` across the start or the end of a product.
 template <int N>

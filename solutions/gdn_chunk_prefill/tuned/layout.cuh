@@ -3,6 +3,7 @@
 
 #include <type_traits>
 
+#include "inverse.cuh"
 #include "saved.cuh"
 
 constexpr int THREADS = 512;
@@ -28,20 +29,24 @@ struct Plan {
     static constexpr int SOLVERS = 3 - SCANNERS;
     static constexpr int STAGES = CLUSTER == 1 ? 3 : 4;
     static constexpr int SCANNER_REGISTERS = SCANNERS == 2 ? 192 : 232;
-    static constexpr int SOLVER_REGISTERS = SCANNERS == 2 ? 96 : 120;
-    static constexpr int MOVER_REGISTERS = SCANNERS == 2 ? 32 : 40;
+    static constexpr int SOLVER_REGISTERS = SCANNERS == 2 ? 104 : 120;
+    static constexpr int MOVER_REGISTERS = SCANNERS == 2 ? 24 : 40;
 };
 
 struct SolverScratch {
     uint4 below[6][32];  // of 4 × 4 blocks
-    union { uint4 block[32]; float rows[16][16]; } diagonal[4];
+    union { uint4 block[32]; Quarters quarters; } diagonal[4];
     float log_decay[CHUNK], beta[CHUNK];
 };
 
 template <class P>
 struct Stage {
-    Tile q[2], k[2], v[P::SCANNERS], p[P::PARTS];  // the output replaces v
+    struct { Tile k, q; } halves[2];   // q lies under k, so that one product takes both
+    Tile v[P::SCANNERS], p[P::PARTS];  // the output replaces v
     union { Tile t[P::PARTS]; SolverScratch scratch; };
+
+    INLINE Tiles k() const { return {&halves[0].k, 2}; }
+    INLINE Tiles q() const { return {&halves[0].q, 2}; }
 };
 
 // What a scanner multiplies each token by.

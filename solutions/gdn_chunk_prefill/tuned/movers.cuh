@@ -17,8 +17,9 @@ INLINE void move_keys(Shared<P>& shared, const Arguments& args, Job job) {
             const bool with_q = has_output<P>(job, c);
             arrive_expecting(control.loaded, (with_q ? 4 : 2) * sizeof(Tile));
             for (int i = 0; i < 2; ++i) {
-                fetch(stage.k[i], args.k, start, column + 64 * i, control.loaded);
-                if (with_q) fetch(stage.q[i], args.q, start, column + 64 * i, control.loaded);
+                auto& half = stage.halves[i];
+                fetch(half.k, args.k, start, column + 64 * i, control.loaded);
+                if (with_q) fetch(half.q, args.q, start, column + 64 * i, control.loaded);
             }
         }
         __syncwarp();

@@ -33,12 +33,12 @@ INLINE void scan(float (&state)[64], Stage<P>& stage, Control<P>& control, Tile&
     await(control.loaded, round);
     for (int i = 0; i < 8; ++i) s[i] = to_bfloat16(state + 8 * i);
     wgmma_begin();
-    for (int i = 0; i < 8; ++i) wgmma(e, s[i], columns(stage.k, i), i > 0);
+    for (int i = 0; i < 8; ++i) wgmma(e, s[i], columns(stage.k(), i), i > 0);
     wgmma_commit();
     if (LONE) load_inputs();
     if (OUTPUT) {
         wgmma_begin();
-        for (int i = 0; i < 8; ++i) wgmma(o, s[i], columns(stage.q, i), i > 0);
+        for (int i = 0; i < 8; ++i) wgmma(o, s[i], columns(stage.q(), i), i > 0);
         wgmma_commit();
     }
     if (P::PASS == TRAINING) save(args.states[at.chunk].blocks[at.row], s);
@@ -80,7 +80,7 @@ INLINE void scan(float (&state)[64], Stage<P>& stage, Control<P>& control, Tile&
         decayed[j] = to_bfloat16(scaled);
     }
     wgmma_begin();
-    for (int j = 0; j < 4; ++j) wgmma_wide(state, decayed[j], rows(stage.k, j));
+    for (int j = 0; j < 4; ++j) wgmma_wide(state, decayed[j], rows(stage.k(), j));
     wgmma_commit();
 
     if (OUTPUT) {

@@ -31,13 +31,20 @@ INLINE uint4* transposed_block_at(Tile& tile, int i, int j) {
     return piece(tile, lane() % 8 + lane() / 16 * 8, 2 * i + lane() / 8 % 2) + 16 * 8 * j;
 }
 
-// Descriptors of 16 columns, or of 16 rows, of tiles that stand side by side.
-INLINE uint64_t describe(const Tile* tiles, int offset) {
+// Tiles that stand side by side in a matrix, and lie `step` tiles apart in memory.
+struct Tiles {
+    const Tile* first;
+    int step;
+    INLINE Tiles(const Tile* first, int step = 1) : first(first), step(step) {}
+};
+
+// Descriptors of 16 of their columns, or of 16 rows.
+INLINE uint64_t describe(Tiles tiles, int offset) {
     constexpr uint64_t SWIZZLED = 1ull << 62, EIGHT_ROWS = 1024ull / 16 << 32;
-    constexpr uint32_t NEXT_TILE = sizeof(Tile) / 16 << 16;
-    return SWIZZLED | EIGHT_ROWS | (NEXT_TILE + address(tiles) / 16 % 16384 + offset / 16);
+    const uint32_t next_tile = tiles.step * sizeof(Tile) / 16 << 16;
+    return SWIZZLED | EIGHT_ROWS | (next_tile + address(tiles.first) / 16 % 16384 + offset / 16);
 }
-INLINE uint64_t columns(const Tile* tiles, int i) {
-    return describe(tiles, i / 4 * sizeof(Tile) + i % 4 * 32);
+INLINE uint64_t columns(Tiles tiles, int i) {
+    return describe(tiles, i / 4 * tiles.step * sizeof(Tile) + i % 4 * 32);
 }
-INLINE uint64_t rows(const Tile* tiles, int i) { return describe(tiles, i * 16 * 128); }
+INLINE uint64_t rows(Tiles tiles, int i) { return describe(tiles, i * 16 * 128); }
