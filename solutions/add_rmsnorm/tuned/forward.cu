@@ -6,7 +6,7 @@
 #include "packs.cuh"
 
 // The smaller a call, the more threads share a row. These bounds were measured on an H100.
-constexpr int FEW_VALUES = 1 << 20, SOME_VALUES = 1 << 23;
+constexpr int FEW_VALUES = 1 << 19, SOME_VALUES = 1 << 23;
 constexpr int FEW_ROWS = 128;  // With more, early stores hold up other blocks' loads.
 
 __device__ float block_sum(float value) {
