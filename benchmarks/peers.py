@@ -29,6 +29,7 @@ ROOT = Path(__file__).resolve().parents[1]
 FLUSH_BYTES = 256 << 20  # several times any L2, and about 100 µs that hide a launch
 FLUSH_KERNEL = "FillFunctor<short>"  # no contender fills int16, so this names the flush alone
 BUDGET_US, FEWEST_CALLS, MOST_CALLS = 200_000, 5, 50
+MOST_COMPILATIONS = 64  # Past its own limit of 8, torch.compile runs eagerly.
 
 Call = Callable[[], Any]
 Contender = Callable[[nn.Module, list[Tensor]], Call]  # from the reference and the inputs
@@ -51,6 +52,7 @@ def eager(reference: nn.Module, inputs: list[Tensor]) -> Call:
 
 
 def compiled(reference: nn.Module, inputs: list[Tensor]) -> Call:
+    torch._dynamo.config.recompile_limit = MOST_COMPILATIONS
     return partial(torch.compile(reference, dynamic=False), *inputs)
 
 
