@@ -5,8 +5,9 @@ import shutil
 from pathlib import Path
 
 import pytest
-from judging import judge, problem
-from kbench.build.machine import machine
+from judging import judge, problem, solution
+from kbench.build.machine import Machine, machine
+from kbench.errors import MissingBackEnd
 
 PACKAGES = {
     "cute_dsl": "cutlass",
@@ -52,3 +53,30 @@ def test_cutlass_is_found_in_a_folder_of_packages_other_than_torchs(tmp_path, mo
     (tmp_path / "nvidia_cutlass-4.2.dist-info").mkdir()
     monkeypatch.syspath_prepend(tmp_path)
     assert headers in machine().include_folders(cuda=True)
+
+
+NO_TILEIRAS = "'tileiras' compiler not found, make sure it is available as a python package"
+
+
+def test_a_language_without_its_compiler_is_no_fault_of_the_solution():
+    try:
+        machine().require_programs(NO_TILEIRAS)
+    except MissingBackEnd:
+        with pytest.raises(MissingBackEnd, match=r"pip install 'cuda-tile\[tileiras\]'"):
+            judge(solution(f"raise FileNotFoundError({NO_TILEIRAS!r})"), mode="check")
+    else:
+        pytest.skip("tileiras is installed")
+
+
+@pytest.mark.parametrize("folder", ["on_path", "toolkit/bin", "packages/nvidia/cu13/bin"])
+@pytest.mark.parametrize("name", ["nvcc", "tileiras"])
+def test_a_compiler_counts_as_missing_only_if_it_is_nowhere(name, folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path / "on_path"))
+    monkeypatch.setattr("kbench.build.machine.package_folders", lambda: [tmp_path / "packages"])
+    here, complaint = Machine(None, tmp_path / "toolkit", tmp_path), f"No such file: '{name}'"
+    here.require_programs(f"{name} fatal: the kernel is wrong")
+    with pytest.raises(MissingBackEnd, match=f"needs {name}, which is not installed"):
+        here.require_programs(complaint)
+    (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / folder / name).touch()
+    here.require_programs(complaint)

@@ -30,6 +30,11 @@ _OPTIONAL_PARTS = {
     "cudnn": "nvidia-cudnn-cu13",
     "nvrtc": "nvidia-cuda-nvrtc",
 }
+# Compilers that kernel languages run themselves, and how to get each.
+_PROGRAMS = {
+    "nvcc": "Install the CUDA toolkit, or set CUDA_HOME to it.",
+    "tileiras": "Run `pip install 'cuda-tile[tileiras]'`.",
+}
 _MOST_THREADS = 16
 _PART_SUFFIX = r"(_v2|Lt|Xt|Dn|Sp|_kernel|_api)?"
 _CCCL_HEADERS = ("cub/cub.cuh", "thrust/complex.h", "nv/target")
@@ -155,6 +160,19 @@ class Machine:
         for part, package in _OPTIONAL_PARTS.items():
             if name in (part, f"{part}Lt") and self.library_flag(f"-l{name}") == f"-l{name}":
                 raise MissingBackEnd(_lacks(f"the library lib{name}.so", package))
+
+    def require_programs(self, complaint: str) -> None:
+        """Raise if an error says that one of CUDA's compilers was not found, and it is absent."""
+        if not re.search("not found|not find|No such file", complaint):
+            return
+        folders = [path for f in package_folders() for path in Path(f).glob("nvidia/*/bin")]
+        folders += [self.cuda / "bin"] if self.cuda else []
+        folders += map(Path, os.get_exec_path())
+        for name, remedy in _PROGRAMS.items():
+            if name in complaint and not any(os.path.exists(f / name) for f in folders):
+                raise MissingBackEnd(
+                    f"This solution needs {name}, which is not installed. {remedy}"
+                )
 
     @cached_property
     def _operator_headers(self) -> frozenset[str]:

@@ -8,6 +8,7 @@ import signal
 import torch
 
 from kbench import errors
+from kbench.build.machine import machine
 from kbench.judge import kernel_faults
 from kbench.judge.job import Job, Results, Room
 from kbench.judge.sharing.turns import Evicted
@@ -220,6 +221,7 @@ def _raised(fault: Raised, on_a_card: bool) -> Failed:
     absent = re.match(r"ModuleNotFoundError: No module named '([\w.]+)'", words)
     if absent and absent[1] in _BACK_ENDS and not _installed(absent[1]):
         raise errors.MissingBackEnd(f"This solution needs {absent[1]}, which is not installed.")
+    machine().require_programs(words)
     if any(_JIT_ERRORS.match(kind) for kind in fault.error.types):
         return Failed("compile_error", error("compile_error", words, "Fix the kernel.", line))
     advice = _CARD_ADVICE | _ADVICE if on_a_card else _ADVICE
