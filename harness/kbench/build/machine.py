@@ -118,9 +118,7 @@ class Machine:
         if not any((folder / "Python.h").exists() for folder in self.include_folders(cuda=False)):
             raise MachineError("Python.h is missing. Install Python's headers, as in python3-dev.")
         if cuda and "nvcc" not in self.versions:
-            raise MachineError(
-                "There is no nvcc. Install the CUDA toolkit, or set CUDA_HOME to it."
-            )
+            raise MachineError(f"There is no nvcc. {_PROGRAMS['nvcc']}")
 
     def lacks_architecture(self, capability: str) -> str | None:
         """Why nvcc cannot build for such a card, if it cannot."""
